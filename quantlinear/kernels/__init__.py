@@ -1,0 +1,64 @@
+"""The back ends, and which one serves a device."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+
+from quantlinear.kernels import cpu, reference
+from quantlinear.kernels.interface import Activation, Backend, Projection
+from quantlinear.weight import PackedWeight
+
+__all__ = [
+    "Activation",
+    "Backend",
+    "FallbackWarning",
+    "Projection",
+    "backend_for",
+    "describe",
+    "forced",
+    "warn_fallback",
+]
+
+_forced: Backend | None = None
+
+
+class FallbackWarning(UserWarning):
+    """A fast back end is missing or failed its check, and a slower one runs."""
+
+
+@cache
+def warn_fallback(message: str) -> None:
+    """Warn once per message, which gives the cause and the cure."""
+    warnings.warn(message, FallbackWarning, stacklevel=2)
+
+
+def backend_for(device: torch.device) -> Backend:
+    """The back end for a call that the native CPU kernels have not taken."""
+    if _forced is not None:
+        return _forced
+    if device.type == "cpu" and cpu.missing_reason:
+        warn_fallback(cpu.missing_reason)
+    return reference
+
+
+def describe(weight: PackedWeight, dtype: torch.dtype, rows: int = 1) -> str:
+    """The name of the kernel that multiplies `rows` rows of this dtype by the weight."""
+    if dtype == torch.float64:
+        return reference.describe(weight, dtype, rows)
+    if _forced is None and weight.device.type == "cpu" and not cpu.missing_reason:
+        return cpu.describe(weight, dtype, rows)
+    return backend_for(weight.device).describe(weight, dtype, rows)
+
+
+@contextmanager
+def forced(backend: Backend) -> Iterator[None]:
+    """Make `backend_for` answer with one back end, in every thread."""
+    global _forced
+    previous, _forced = _forced, backend
+    try:
+        yield
+    finally:
+        _forced = previous

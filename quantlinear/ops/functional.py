@@ -1,0 +1,68 @@
+"""The public functions: autocast, float64, and the choice between the differentiable and the bare op."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from quantlinear.kernels import Activation, Projection
+from quantlinear.ops.autograd import needs_gradient
+from quantlinear.ops.operands import PROJECTION_SLOTS, WEIGHT_SLOTS, Operands, flatten, read_weights, split
+from quantlinear.weight import PackedWeight
+
+_differentiable = torch.ops.quantlinear.linear.default
+_forward = torch.ops.quantlinear.linear_forward.default
+
+
+def linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias` for x of shape `[..., in]`, in x's dtype or autocast's."""
+    return fused_linear(x, [Projection(weight, bias)])[0]
+
+
+def fused_linear(
+    x: Tensor, projections: Sequence[Projection], activation: Activation = Activation.NONE
+) -> list[Tensor]:
+    """Apply several projections to one x in one call.
+
+    Returns one tensor for each or, with an activation, the one tensor `activation(first) * second`.
+    """
+    return call(x, *flatten(projections), int(activation))
+
+
+def dequantize(weight: PackedWeight, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The dense `[out, in]` matrix, columns in their original order."""
+    if dtype == torch.float64:
+        return weight.dequantize(dtype)
+    return torch.ops.quantlinear.dequantize.default(weight.operands, weight.format.code, dtype)
+
+
+def call(
+    x: Tensor, operands: Operands, formats: Sequence[int], lora_scales: Sequence[float], activation: int
+) -> list[Tensor]:
+    """`fused_linear` on flat arguments, for modules that keep them ready."""
+    if x.dtype == torch.float64:
+        return _call_in_float64(x, operands, formats, lora_scales, activation)
+    if torch._C._is_any_autocast_enabled():
+        device = x.device.type
+        if x.is_floating_point() and device != "meta" and torch.is_autocast_enabled(device):
+            x = x.to(torch.get_autocast_dtype(device))
+    op = _differentiable if needs_gradient(x, operands) else _forward
+    return op(x, operands, formats, lora_scales, activation)
+
+
+def _call_in_float64(
+    x: Tensor, operands: Operands, formats: Sequence[int], lora_scales: Sequence[float], activation: int
+) -> list[Tensor]:
+    """No kernel sums in float64, so plain torch does, for `gradcheck` and other exact comparisons."""
+    outputs = []
+    weights = read_weights(operands, formats, PROJECTION_SLOTS)
+    for weight, run, scale in zip(
+        weights, split(operands, len(weights), PROJECTION_SLOTS), lora_scales, strict=True
+    ):
+        bias, lora_a, lora_b = (None if tensor is None else tensor.double() for tensor in run[WEIGHT_SLOTS:])
+        y = torch.cat([F.linear(x, slab.dequantize(x.dtype)) for _, slab in weight.slabs()], -1)
+        if lora_a is not None and lora_b is not None:
+            y = y + scale * F.linear(F.linear(x, lora_a), lora_b)
+        outputs.append(y if bias is None else y + bias)
+    return [Activation(activation).apply(outputs[0]) * outputs[1]] if activation else outputs

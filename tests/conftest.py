@@ -1,0 +1,25 @@
+"""Fixtures for every test folder."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from quantlinear import ops
+from quantlinear.kernels import cpu, reference
+
+# Name -> function that returns (device, context manager under which the op runs on that back end).
+BACKENDS = {
+    "reference": lambda: ("cpu", ops.use_backend(reference)),
+    **{path: lambda path=path: ("cpu", ops.use_backend(path)) for path in cpu.paths()},
+}
+if torch.cuda.is_available():
+    BACKENDS["gpu"] = lambda: ("cuda", nullcontext())
+
+
+@pytest.fixture(params=BACKENDS)
+def device(request):
+    """Runs the test once on each back end, and gives the device that its tensors belong on."""
+    name, context = BACKENDS[request.param]()
+    with context:
+        yield torch.device(name)
