@@ -1,13 +1,12 @@
 """The back ends, and which one serves a device."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 
 import torch
 
-from quantlinear.kernels import cpu, reference
+from quantlinear.kernels import cpu, gpu, reference
+from quantlinear.kernels.fallback import FallbackWarning, warn_fallback
 from quantlinear.kernels.interface import Activation, Backend, Projection
 from quantlinear.weight import PackedWeight
 
@@ -25,20 +24,12 @@ __all__ = [
 _forced: Backend | None = None
 
 
-class FallbackWarning(UserWarning):
-    """A fast back end is missing or failed its check, and a slower one runs."""
-
-
-@cache
-def warn_fallback(message: str) -> None:
-    """Warn once per message, which gives the cause and the cure."""
-    warnings.warn(message, FallbackWarning, stacklevel=2)
-
-
 def backend_for(device: torch.device) -> Backend:
     """The back end for a call that the native CPU kernels have not taken."""
     if _forced is not None:
         return _forced
+    if device.type == "cuda":
+        return gpu.dispatcher(device)
     if device.type == "cpu" and cpu.missing_reason:
         warn_fallback(cpu.missing_reason)
     return reference
