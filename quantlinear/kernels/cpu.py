@@ -36,7 +36,9 @@ def paths() -> list[str]:
 @contextmanager
 def forced_path(name: str) -> Iterator[None]:
     """Run the kernels of one instruction set, in every thread."""
-    previous = torch.ops.quantlinear_cpu.select_path(name)
+    if name not in paths():
+        raise ValueError(f"this machine runs the CPU paths {paths()}, not {name!r}")
+    previous = torch.ops.quantlinear_cpu.select_path(paths().index(name))
     try:
         yield
     finally:

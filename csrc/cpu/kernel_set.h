@@ -1,0 +1,15 @@
+// The kernels, written once. Each instruction set defines the primitives of portable.cpp in a namespace of
+// its own and then includes this file. Each header builds on those above it.
+
+// clang-format off
+#include "support.h"      // buffers, conversions and threads
+#include "statistics.h"   // scales and offsets as floats
+#include "levels.h"       // codes to levels
+#include "activations.h"  // x in the forms that the kernels read
+#include "row_kernel.h"   // one token at a time, at memory speed
+#include "panel.h"        // a few weight rows, decoded into the cache
+#include "tile_kernel.h"  // many tokens against a panel
+#include "epilogue.h"     // bias and the gated activation
+#include "forward.h"
+#include "backward.h"     // dX and dequantize
+// clang-format on

@@ -1,0 +1,164 @@
+// A few weight rows, decoded into the first-level cache with one row in each lane.
+
+constexpr int kPanelVectors = 2;
+constexpr int kPanelRows = kPanelVectors * kLanes;
+constexpr int kPanelSpans = kPanelDepth / 8;
+
+struct Panel {
+  // Finished float weights [k][row], or int16 pairs of level minus zero point [pair][row].
+  U32 values[kPanelDepth][kPanelVectors];
+  F32 scale[kPanelSpans][kPanelVectors];
+  F32 shift[kPanelSpans][kPanelVectors];
+};
+
+// Rows for `load_transposed`. Lanes past the last row repeat it.
+struct ClampedRows {
+  const char* const* starts;
+  int64_t offset;
+
+  QL_INLINE const char* operator()(int lane) const { return starts[lane] + offset; }
+};
+
+class PanelDecoder {
+ public:
+  // The calls to `decode` that follow go through these rows from left to right, and end at position `end`.
+  void start(const Decoder& decoder, int64_t row, int rows, int64_t end) {
+    decoder_ = &decoder;
+    row_ = row, rows_ = rows;
+    end_span_ = ceil_div(end, decoder.span);
+    window_first_ = window_size_ = 0;
+    const Weight& w = decoder.weight;
+    for (int r = 0; r < kPanelRows; ++r)
+      codes_[r] = w.qweight + (row + std::min(r, rows - 1)) * w.row_bytes();
+  }
+
+  // Stored positions k .. k + depth. `ahead` says whether the rows after these come next, and so are
+  // prefetched.
+  template <bool kPairs>
+  void decode(int64_t k, int depth, bool ahead, Panel& panel) {
+    transpose_statistics(k / decoder_->span, ceil_div(depth, decoder_->span), panel);
+    decoder_->with_levels<kPairs>(
+        [&](const auto& levels) { decode_codes<kPairs>(levels, k, depth, ahead, panel); });
+  }
+
+ private:
+  static constexpr int64_t kWindowSpans = 128;
+
+  void transpose_statistics(int64_t first, int64_t count, Panel& panel) {
+    if (first + count > window_first_ + window_size_) {
+      window_first_ = first;
+      window_size_ = std::min(kWindowSpans, end_span_ - first);
+      statistics_.read(decoder_->weight, row_, rows_, first, window_size_);
+      for (int r = 0; r < kPanelRows; ++r) {
+        scales_[r] = reinterpret_cast<const char*>(statistics_.scale + std::min(r, rows_ - 1) * window_size_);
+      }
+    }
+    const int64_t to_shift = (statistics_.shift - statistics_.scale) * sizeof(float);
+    for (int64_t j = 0; j < count; j += 4) {
+      QL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        const int64_t offset = (first - window_first_ + j) * sizeof(float);
+        U32 scale[4], shift[4];
+        load_transposed<16>(ClampedRows{scales_ + v * kLanes, offset}, scale);
+        load_transposed<16>(ClampedRows{scales_ + v * kLanes, offset + to_shift}, shift);
+        QL_UNROLL for (int i = 0; i < 4; ++i) {
+          panel.scale[j + i][v] = F32(scale[i]);
+          panel.shift[j + i][v] = F32(shift[i]);
+        }
+      }
+    }
+  }
+
+  template <bool kPairs, class Levels>
+  __attribute__((noinline)) void decode_codes(const Levels levels, int64_t k, int depth, bool ahead,
+                                              Panel& panel) {
+    constexpr int kBits = Levels::kBits, kBytes = kUnitBytes<kBits>, kOctets = kBytes / kBits;
+    const Weight& w = decoder_->weight;
+    const bool float_offsets = w.has_float_offsets();
+    const int octet_shift = __builtin_ctz(decoder_->span / 8);
+    const int64_t start = k * kBits / 8, upcoming = kPanelRows * (w.row_bytes() + start);
+    const float unit = decoder_->integer_table.unit;
+
+    // What the inner loop subtracts from each level, in the form in which it does so.
+    U32 zeros[kPanelSpans][kPanelVectors];
+    for (int j = 0; j <= (depth / 8 - 1) >> octet_shift; ++j) {
+      QL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        const F32 zero = float_offsets ? F32{} : panel.shift[j][v];
+        const U32 whole = U32(round_to_int(zero));
+        zeros[j][v] = kPairs ? whole | whole << 16 : U32(zero);
+        if (kPairs && Levels::kIsTable) panel.scale[j][v] *= unit;
+        if (!float_offsets) panel.shift[j][v] = F32{};
+      }
+    }
+
+    for (int v = 0; v < kPanelVectors; ++v) {
+      for (int unit_index = 0; unit_index < depth / (8 * kOctets); ++unit_index) {
+        if (ahead) {
+          const int64_t done = (v * (depth / (8 * kOctets)) + unit_index) * kLanes * kBytes;
+          QL_UNROLL for (int line = 0; line < kLanes * kBytes; line += kCacheLine) {
+            prefetch(codes_[0], upcoming + done + line);
+          }
+        }
+        U32 words[4];
+        load_transposed<kBytes>(ClampedRows{codes_ + v * kLanes, start + unit_index * kBytes}, words);
+        QL_UNROLL for (int o = 0; o < kOctets; ++o) {
+          const int octet = unit_index * kOctets + o, j = octet >> octet_shift;
+          const U32 zero = zeros[j][v];
+          if constexpr (kPairs) {
+            U32 pairs[4];
+            levels.decode(octet_of_unit<kBits>(words, o), pairs);
+            QL_UNROLL for (int i = 0; i < 4; ++i) {
+              panel.values[4 * octet + i][v] = Levels::kIsTable ? pairs[i] : U32(I16(pairs[i]) - I16(zero));
+            }
+          } else {
+            const F32 scale = panel.scale[j][v], offset = panel.shift[j][v];
+            F32 floats[8];
+            levels.decode(octet_of_unit<kBits>(words, o), floats);
+            QL_UNROLL for (int i = 0; i < 8; ++i) {
+              panel.values[8 * octet + i][v] =
+                  U32(Levels::kIsTable ? floats[i] * scale : (floats[i] - F32(zero)) * scale - offset);
+            }
+          }
+        }
+      }
+    }
+  }
+
+  const Decoder* decoder_ = nullptr;
+  int64_t row_ = 0, end_span_ = 0, window_first_ = 0, window_size_ = 0;
+  int rows_ = 0;
+  const char* codes_[kPanelRows];
+  const char* scales_[kPanelRows];
+  Statistics statistics_;
+};
+
+// Columns k .. k + depth of a dense matrix as a float panel, padded with zeros to a multiple of four.
+void load_dense_panel(const Matrix& matrix, int64_t row, int rows, int64_t k, int depth, Panel& panel) {
+  for (int v = 0; v < kPanelVectors; ++v) {
+    float staged[kLanes][kPanelDepth + kLanes];
+    const char* starts[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      starts[lane] = matrix.at(row + std::min(v * kLanes + lane, rows - 1), k);
+      if (matrix.dtype == DType::kFloat32 && depth % 4 == 0) continue;
+      read_floats(starts[lane], matrix.dtype, depth, staged[lane]);
+      starts[lane] = reinterpret_cast<const char*>(staged[lane]);
+    }
+    for (int i = 0; i < depth; i += 4) {
+      U32 words[4];
+      load_transposed<16>(ClampedRows{starts, int64_t(i * sizeof(float))}, words);
+      QL_UNROLL for (int j = 0; j < 4; ++j) panel.values[i + j][v] = words[j];
+    }
+  }
+}
+
+// Turns a float panel back into rows: `put(row, k, values)` takes kLanes consecutive weights of one row.
+template <class Put>
+QL_INLINE void for_each_panel_row(const Panel& panel, int depth, Put put) {
+  for (int r = 0; r < kPanelRows; r += 4) {
+    for (int k = 0; k < depth; k += kLanes) {
+      U32 rows[4];
+      const char* corner = reinterpret_cast<const char*>(panel.values[k]) + r * sizeof(float);
+      load_transposed<16>(StridedRows{corner, sizeof panel.values[0]}, rows);
+      QL_UNROLL for (int i = 0; i < 4; ++i) put(r + i, k, rows[i]);
+    }
+  }
+}

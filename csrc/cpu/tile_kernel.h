@@ -1,0 +1,142 @@
+// The kernel for more than two tokens. A tile of tokens is broadcast against a panel, with the sums in
+// registers.
+
+// Where the sums of a panel go: row `token` starts at first + token * stride.
+struct SumRows {
+  float* first;
+  int64_t stride;
+};
+
+struct Tile {
+  const U32 (*weights)[kPanelVectors];
+  const Prepared& x;
+  int64_t block;  // of kPanelDepth inputs
+  int depth;
+  SumRows sums;
+  const Panel* statistics = nullptr;  // for pairs
+};
+
+template <int kTokens>
+void multiply_floats(const Tile& tile, int slot) {
+  const float* x = reinterpret_cast<const float*>(tile.x.values(slot, tile.block));
+  F32 totals[kTokens][kPanelVectors] = {};
+  for (int first = 0; first < tile.depth; first += 4) {
+    QL_UNROLL for (int line = 0; line < kTokens * 16; line += kCacheLine) {
+      prefetch(x + kTokens * kPanelDepth, first * 4 * kTokens + line);
+    }
+    for (int k = first; k < first + 4; ++k) {
+      QL_UNROLL for (int t = 0; t < kTokens; ++t) {
+        const F32 input = splat(x[t * kPanelDepth + k]);
+        QL_UNROLL for (int v = 0; v < kPanelVectors; ++v) totals[t][v] += F32(tile.weights[k][v]) * input;
+      }
+    }
+  }
+  QL_UNROLL for (int t = 0; t < kTokens; ++t) {
+    float* sums = tile.sums.first + tile.x.tokens[slot + t] * tile.sums.stride;
+    QL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+      store(sums + v * kLanes, load<F32>(sums + v * kLanes) + totals[t][v]);
+    }
+  }
+}
+
+// A span's products add up exactly in int32, and are scaled once.
+template <int kTokens>
+void multiply_pairs(const Tile& tile, int slot) {
+  constexpr int kTokenPairs = kPanelDepth / 2;
+  const char* x = tile.x.values(slot, tile.block);
+  const int span_pairs = tile.x.layout.span / 2, pairs = tile.depth / 2;
+  const int64_t first_span = tile.block * (kPanelDepth / tile.x.layout.span), stride = tile.x.spans();
+  const float *steps = tile.x.steps(slot) + first_span, *x_sums = tile.x.sums(slot) + first_span;
+  const bool has_offsets = tile.x.layout.needs_sums;
+  const auto weights = tile.weights;
+  const Panel& panel = *tile.statistics;
+  float* sums[kTokens];
+  QL_UNROLL for (int t = 0; t < kTokens; ++t) sums[t] =
+      tile.sums.first + tile.x.tokens[slot + t] * tile.sums.stride;
+
+  for (int j = 0, first = 0; first < pairs; ++j) {
+    U32 dots[kTokens][kPanelVectors] = {};
+    const int end = std::min(pairs, first + span_pairs);
+    do {
+      QL_UNROLL for (int line = 0; line < kTokens * 16; line += kCacheLine) {
+        prefetch(x, 4 * kTokens * (kTokenPairs + first) + line);
+      }
+      QL_UNROLL for (int i = 0; i < 4; ++i) {
+        QL_UNROLL for (int t = 0; t < kTokens; ++t) {
+          const U32 input = U32{} + load<uint32_t>(x + 4 * (t * kTokenPairs + int64_t(first) + i));
+          QL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+            dots[t][v] = dot_pairs(dots[t][v], weights[int64_t(first) + i][v], input);
+          }
+        }
+      }
+      first += 4;
+    } while (first < end);
+    QL_UNROLL for (int t = 0; t < kTokens; ++t) {
+      QL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        F32 sum = load<F32>(sums[t] + v * kLanes);
+        sum += to_float(I32(dots[t][v])) * (panel.scale[j][v] * steps[t * stride + j]);
+        if (has_offsets) sum -= panel.shift[j][v] * x_sums[t * stride + j];
+        store(sums[t] + v * kLanes, sum);
+      }
+    }
+  }
+}
+
+template <bool kPairs, int kTokens = kTileTokens>
+QL_INLINE void multiply_tokens(const Tile& tile, int slot, int tokens) {
+  if (tokens == kTokens)
+    return kPairs ? multiply_pairs<kTokens>(tile, slot) : multiply_floats<kTokens>(tile, slot);
+  if constexpr (kTokens > 1) multiply_tokens<kPairs, kTokens - 1>(tile, slot, tokens);
+}
+
+template <bool kPairs>
+void multiply_panel(const Tile& tile) {
+  const int slots = tile.x.tokens.size();
+  for (int slot = 0; slot < slots;) {
+    // The last two tiles share what is left, since a nearly empty one would wait on its own results.
+    const int left = slots - slot;
+    const int tokens = left <= kTileTokens ? left : left < 2 * kTileTokens ? left / 2 : kTileTokens;
+    multiply_tokens<kPairs>(tile, slot, tokens);
+    slot += tokens;
+  }
+}
+
+class TileKernel {
+ public:
+  // Adds the products of rows `row .. row + rows` to sums[token][0 .. rows].
+  void run(const Decoder& decoder, const Prepared& x, int64_t row, int rows, float* sums) {
+    x.layout.method == Method::kTile16 ? run<true>(decoder, x, row, rows, sums)
+                                       : run<false>(decoder, x, row, rows, sums);
+  }
+
+  // The same for a dense matrix. Whole panels of `sums` are written.
+  void run(const Matrix& matrix, const Prepared& x, int64_t row, int rows, SumRows sums) {
+    for (int first = 0; first < rows; first += kPanelRows) {
+      for (int64_t k = 0; k < matrix.columns; k += kPanelDepth) {
+        const int depth = std::min<int64_t>(kPanelDepth, matrix.columns - k);
+        load_dense_panel(matrix, row + first, std::min(kPanelRows, rows - first), k, depth, panel_);
+        multiply_panel<false>({panel_.values, x, k / kPanelDepth, depth, {sums.first + first, sums.stride}});
+      }
+    }
+  }
+
+ private:
+  template <bool kPairs>
+  void run(const Decoder& decoder, const Prepared& x, int64_t row, int rows, float* sums) {
+    const Weight& w = decoder.weight;
+    for (int first = 0; first < rows; first += kPanelRows) {
+      decoder_.start(decoder, row + first, std::min(kPanelRows, rows - first), w.width);
+      StatisticsPrefetcher upcoming(w, row + first + kPanelRows, kPanelRows, ceil_div(w.width, kPanelDepth));
+      for (int64_t k = 0; k < w.width; k += kPanelDepth) {
+        const int depth = std::min<int64_t>(kPanelDepth, w.width - k);
+        decoder_.decode<kPairs>(k, depth, true, panel_);
+        upcoming.advance();
+        multiply_panel<kPairs>(
+            {panel_.values, x, k / kPanelDepth, depth, {sums + first, kBlockRows}, &panel_});
+      }
+    }
+  }
+
+  PanelDecoder decoder_;
+  Panel panel_;
+};
