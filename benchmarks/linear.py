@@ -1,0 +1,127 @@
+"""Time one linear layer beside its peers, on a CPU or a GPU: python benchmarks/linear.py --help"""
+
+import argparse
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+
+import contenders
+import torch
+from harness import COLD_BYTES, ReadPass, copies_for, time_interleaved
+from results import write_rows
+
+import quantlinear as ql
+from quantlinear import kernels
+
+LLAMA_8B = ("4096x4096", "4096x14336", "14336x4096")
+DEFAULT_CONTENDERS = ("int4-g128", "int2-g128", "nf4-g64", "torch-int4", "bitsandbytes-nf4", "dense")
+OUR_BOUNDS = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 6e-3}
+PEER_BOUND = 3e-2  # peers round more than we allow ourselves; this catches one that is called wrongly
+READ = "read-only"
+
+
+@torch.inference_mode()
+def measure(
+    shape: str,
+    tokens: Sequence[int],
+    names: Sequence[str],
+    dtype: torch.dtype,
+    device: torch.device,
+    rounds: int,
+    cold_bytes: int = COLD_BYTES,
+    graphs: bool = True,
+) -> Iterator[dict[str, object]]:
+    """One row for each number of tokens and contender. `shape` is inputs x outputs."""
+    in_features, out_features = map(int, shape.split("x"))
+    torch.manual_seed(0)
+    weight = torch.randn(out_features, in_features, device=device).mul_(0.02).to(dtype)
+    built = {}
+    for name in names:
+        try:
+            built[name] = contenders.build(name, weight)
+        except ImportError as error:
+            print(f"skipping {name}: {error}")
+    layers = {
+        name: [c.new_copy() for _ in range(copies_for(c.nbytes, cold_bytes))] for name, c in built.items()
+    }
+    # The last outputs are checked, where a slip in an index shows first.
+    checked = {name: contender.matrix()[-512:].double() for name, contender in built.items()}
+    read_bytes = min(min(contender.nbytes for contender in built.values()) * 2, cold_bytes)
+    read_calls = ReadPass(device, cold_bytes).calls(read_bytes)
+
+    for rows in tokens:
+        x = torch.randn(rows, in_features, device=device).to(dtype)
+        errors = {}
+        for name, matrix in checked.items():
+            expected = x[-8:].double() @ matrix.T
+            errors[name] = float((layers[name][0](x)[-8:, -512:] - expected).norm() / expected.norm())
+            if not errors[name] <= (PEER_BOUND if name in contenders.PEERS else OUR_BOUNDS[dtype]):
+                raise AssertionError(
+                    f"{name} is wrong at {shape}, M={rows}: relative error {errors[name]:.1e}"
+                )
+        calls = {name: [partial(layer, x) for layer in copies] for name, copies in layers.items()}
+        # Long calls vary little, and need fewer rounds.
+        timings = time_interleaved(
+            {**calls, READ: read_calls}, device, rounds if rows < 128 else rounds // 4, graphs
+        )
+        bandwidth = read_bytes / timings.pop(READ).median
+        for name, timing in timings.items():
+            layer = layers[name][0]
+            yield {
+                "shape": shape,
+                "tokens": rows,
+                "dtype": str(dtype).removeprefix("torch."),
+                "contender": name,
+                "kernel": kernels.describe(layer.packed, dtype, rows)
+                if isinstance(layer, ql.QuantLinear)
+                else "",
+                **{f"{field}_us": round(1e6 * seconds, 1) for field, seconds in timing._asdict().items()},
+                "read_gb_s": round(bandwidth / 1e9, 1),
+                "share_of_read": round(built[name].nbytes / timing.median / bandwidth, 3),
+                "gflop_s": round(2 * rows * weight.numel() / timing.median / 1e9, 1),
+                "error": f"{errors[name]:.1e}",
+            }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", default=LLAMA_8B, help="inputs x outputs")
+    parser.add_argument("--tokens", nargs="+", type=int, default=(1, 4, 16, 256))
+    parser.add_argument(
+        "--contenders",
+        nargs="+",
+        default=DEFAULT_CONTENDERS,
+        help=f"peers ({', '.join(contenders.PEERS)}) and formats. {contenders.parse_format.__doc__}",
+    )
+    parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
+    parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--cpu-path", choices=kernels.cpu.paths())
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument(
+        "--cold-mb", type=int, default=COLD_BYTES >> 20, help="memory that weights rotate through"
+    )
+    parser.add_argument(
+        "--output", type=Path, help="CSV file for the raw rows, such as benchmarks/results/NAME.csv"
+    )
+    options = parser.parse_args()
+    warnings.simplefilter("error", kernels.FallbackWarning)
+
+    rows = []
+    settings = getattr(torch, options.dtype), options.device, options.rounds, options.cold_mb << 20
+    with ql.ops.use_backend(options.cpu_path) if options.cpu_path else nullcontext():
+        for shape in options.shapes:
+            for row in measure(shape, options.tokens, options.contenders, *settings):
+                rows.append(row)
+                print(
+                    "{shape:>11} M={tokens:<4} {contender:<18} {median_us:>11.1f} us  {share_of_read:4.0%} of "
+                    "{read_gb_s} GB/s {gflop_s:>7.1f} GFLOP/s  error {error}  {kernel}".format(**row),
+                    flush=True,
+                )
+            if options.output:
+                write_rows(options.output, rows, options.device)
+
+
+if __name__ == "__main__":
+    main()
