@@ -1,7 +1,31 @@
 """Fast 2-bit and 4-bit linear layers for PyTorch."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from quantlinear import ops
 from quantlinear.config import QuantConfig
 from quantlinear.layer import QuantLinear
+from quantlinear.model.explain import explain
 
-__all__ = ["QuantConfig", "QuantLinear", "ops"]
+if TYPE_CHECKING:
+    from quantlinear.hf.load import load
+    from quantlinear.model.quantize import quantize
+
+__all__ = ["QuantConfig", "QuantLinear", "explain", "load", "ops", "quantize"]
+
+# These need more than torch. transformers and PEFT take seconds to import, so each loads on first use.
+_LAZY = {
+    "load": "quantlinear.hf.load",
+    "quantize": "quantlinear.model.quantize",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

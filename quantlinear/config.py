@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from importlib import import_module
+from typing import Any
 
 from quantlinear.weight.arrangement import arrange, contiguous_groups
 from quantlinear.weight.format import GROUP_MULTIPLE, Offsets, WeightFormat, check_codebook, check_features
@@ -39,6 +41,14 @@ class QuantConfig:
         if not all(isinstance(name, str) for name in skip):
             raise ValueError(f"skip must hold module names, got {self.skip!r}")
         object.__setattr__(self, "skip", skip)
+
+    @property
+    def quant_method(self) -> str:
+        """`from_pretrained` asks for this first, so it is the moment to register with transformers."""
+        return import_module("quantlinear.hf.config").METHOD
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "skip": list(self.skip)}
 
     def weight_format(self, in_features: int, out_features: int) -> WeightFormat:
         """The format that quantizing gives, unless the scales turn out to need float32's range."""

@@ -1,0 +1,3 @@
+from quantlinear.cli import main
+
+raise SystemExit(main())

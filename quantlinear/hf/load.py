@@ -1,0 +1,87 @@
+"""`quantlinear.load`: any checkpoint that we read, as a transformers model on our kernels."""
+
+import os
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from quantlinear.config import QuantConfig
+from quantlinear.formats.files import StoredTensor
+from quantlinear.formats.reading import read_checkpoint, read_settings
+from quantlinear.hf.config import METHOD, check_version, planned
+from quantlinear.hf.source import (
+    HUB_OPTIONS,
+    generation_config,
+    model_class,
+    model_config,
+    open_source,
+)
+
+
+def load(
+    name_or_path: str | os.PathLike[str], quantize: QuantConfig | None = None, **kwargs: Any
+) -> PreTrainedModel:
+    """Load a hub model, a folder, or one weight file that lies beside its config.json.
+
+    A packed checkpoint is converted without requantizing. A float one is quantized as `quantize` says, one
+    tensor at a time, or stays as it is. Other arguments go to `from_pretrained`.
+    """
+    quantize = quantize or kwargs.pop("quantization_config", None)
+    if not isinstance(quantize, QuantConfig | None):
+        raise TypeError(f"quantize must be a quantlinear.QuantConfig, got {type(quantize).__name__}")
+    source = open_source(name_or_path, **{key: kwargs.pop(key) for key in HUB_OPTIONS if key in kwargs})
+    content = source.read("config.json")
+    if content is None:
+        raise FileNotFoundError(f"{source.name} has no config.json")
+    settings = read_settings(source.folder.path, content)
+    if settings.get("quant_method") == METHOD:
+        check_version(settings.get("format_version"))
+    checkpoint = read_checkpoint(source.folder, settings, source.weight_file)
+    if quantize and checkpoint.layers:
+        raise ValueError(
+            f"{source.name} is quantized already, and quantizing it again would lose accuracy: "
+            "load it as it is, or start from the float model"
+        )
+    _check_depth(content, len(checkpoint.tensors))
+
+    dtype = kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None) or "auto"
+    trust_remote_code = bool(kwargs.get("trust_remote_code"))
+    if "config" in kwargs:
+        config = deepcopy(kwargs.pop("config"))
+    else:
+        config, kwargs = model_config(source, content, **kwargs)
+        kwargs.pop("name_or_path", None)
+    for part in (config, config.get_text_config(decoder=True)):
+        vars(part).pop("quantization_config", None)
+    if not quantize:
+        config.quantization_config = planned(checkpoint.layers, settings)
+    kwargs.setdefault("generation_config", generation_config(source))
+    loaded: Any = model_class(source, config, trust_remote_code).from_pretrained(
+        None,
+        config=config,
+        state_dict=checkpoint.tensors,
+        quantization_config=quantize,
+        dtype=(config.dtype or _stored_dtype(checkpoint.tensors)) if dtype == "auto" else dtype,
+        **kwargs,
+    )
+    model = loaded[0] if kwargs.get("output_loading_info") else loaded
+    model.name_or_path = model.config.name_or_path = source.name
+    return loaded
+
+
+def _check_depth(content: Mapping[str, Any], tensors: int) -> None:
+    """Other sizes are checked on the meta device, but each layer costs memory even there."""
+    for key, value in content.items():
+        if isinstance(value, dict):
+            _check_depth(value, tensors)
+        elif key.endswith(("_layers", "n_layer", "_experts")) and type(value) is int:
+            if value > max(tensors, 1024):
+                raise ValueError(f"config.json has {key}={value}, but the checkpoint only {tensors} tensors")
+
+
+def _stored_dtype(tensors: Mapping[str, StoredTensor]) -> torch.dtype:
+    floats = [tensor for tensor in tensors.values() if tensor.is_floating_point()]
+    return max(floats, key=lambda tensor: torch.Size(tensor.shape).numel()).dtype if floats else torch.float32

@@ -1,0 +1,130 @@
+"""Our method in transformers' quantizer interface: quantize on load, load packed layers, and save them."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.quantizers import HfQuantizer, register_quantizer
+
+from quantlinear.config import QuantConfig
+from quantlinear.formats.checkpoint import Checkpoint, layers_with
+from quantlinear.formats.files import open_tensors
+from quantlinear.hf.audit import Audit
+from quantlinear.hf.config import METHOD, QuantLinearConfig
+from quantlinear.hf.on_load import QuantizeOnLoad, awaits_weight
+from quantlinear.hf.placement import place_layers
+from quantlinear.layer import QuantLinear
+
+
+@register_quantizer(METHOD)
+class QuantLinearQuantizer(HfQuantizer):
+    """Keeps to the hooks that are the same from transformers 5.17 on."""
+
+    quantization_config: QuantLinearConfig
+
+    def __init__(self, quantization_config: QuantConfig | QuantLinearConfig, **kwargs: Any) -> None:
+        if isinstance(quantization_config, QuantConfig):
+            quantization_config = QuantLinearConfig(**quantization_config.to_dict())
+        super().__init__(quantization_config, **kwargs)
+        # State of a load in progress.
+        self._audit: Audit | None = None
+        self._operation: QuantizeOnLoad | None = None
+        self._native = False
+
+    def _process_model_before_weight_loading(
+        self, model: PreTrainedModel, checkpoint_files: list[str] | None = None, **kwargs: Any
+    ) -> None:
+        files = [Path(file) for file in checkpoint_files or ()]
+        plan = self.quantization_config.plan
+        self._audit = audit = Audit(model)
+        if not self.pre_quantized:
+            config = QuantConfig(**self.quantization_config.settings)
+            self._operation = QuantizeOnLoad(model, config, files, audit)
+        else:
+            layers = _saved_layers(files) if plan is None else plan
+            self._native = any(layer.native for layer in layers.values())
+            audit.spare = place_layers(model, layers, rename=not self._native)
+            audit.refuse_leftovers = bool(layers)
+        audit.start()
+
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
+        if self._audit is None or not self._audit.passed:
+            raise RuntimeError("transformers loaded this model by a route that quantlinear cannot check")
+        self._audit = self._operation = self.quantization_config.plan = None
+        if any(isinstance(module, QuantLinear) for module in model.modules()):
+            _attach(model, self)
+        else:
+            self.remove_quantization_config(model)
+
+    def update_weight_conversions(
+        self, weight_conversions: list[Any], *args: Any, **kwargs: Any
+    ) -> list[Any]:
+        return [] if self._native else weight_conversions
+
+    def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **kwargs: Any) -> bool:
+        owner, _, part = param_name.rpartition(".")
+        return part == "weight" and self._operation is not None and awaits_weight(model.get_submodule(owner))
+
+    def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
+        # The packed tensors are counted under their own names.
+        return 0 if self.param_needs_quantization(model, param_name) else param.element_size()
+
+    def get_quantize_ops(self) -> QuantizeOnLoad | None:
+        return self._operation
+
+    def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[dict[str, Tensor], dict[str, str]]:
+        # transformers' conversions back to an older layout would cut and permute packed tensors as if they
+        # were float ones, so the model is saved, and later loaded, under its own names.
+        model._weight_conversions = []  # type: ignore[assignment]
+        state_dict = model.state_dict()
+        # Without this package, transformers only warns of an unknown method and makes up the weights that it
+        # misses. An empty `weight` in each part of the model makes it raise instead.
+        for prefix, part in model.named_modules():
+            if isinstance(part, PreTrainedModel):
+                layers = (name for name, m in part.named_modules(prefix=prefix) if isinstance(m, QuantLinear))
+                if first := next(layers, None):
+                    state_dict[f"{first}.weight"] = torch.empty(0, dtype=model.dtype)
+        return state_dict, {}
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
+def mark_quantized(model: nn.Module, config: QuantConfig | None = None) -> None:
+    """Make the transformers models in `model` that hold packed layers save as packed models."""
+    if isinstance(model, PreTrainedModel):
+        if any(isinstance(module, QuantLinear) for module in model.modules()):
+            settings = QuantLinearConfig(**(config.to_dict() if config else {}))
+            _attach(model, QuantLinearQuantizer(settings))
+    else:
+        for child in model.children():
+            mark_quantized(child, config)
+
+
+def _attach(model: PreTrainedModel, quantizer: QuantLinearQuantizer) -> None:
+    model.config.quantization_config = quantizer.quantization_config
+    # The inner models share the config, and can be saved on their own.
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and part.config is model.config:
+            # transformers refuses half() and float() where `is_quantized` is set. Our layers survive casts.
+            vars(part).update(hf_quantizer=quantizer, quantization_method=METHOD, is_quantized=False)
+
+
+def _saved_layers(files: list[Path]) -> dict[str, Any]:
+    with torch.device("cpu"):  # the model is being built on the meta device
+        checkpoint = Checkpoint(open_tensors(files))
+        for name in layers_with(checkpoint.tensors, "record"):
+            checkpoint.add_native(name)
+    return checkpoint.layers

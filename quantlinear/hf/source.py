@@ -1,0 +1,103 @@
+"""A hub name or a path, as a folder and the transformers objects that describe its model."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import transformers
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
+
+from quantlinear.formats.files import read_json
+from quantlinear.formats.folder import Folder
+
+HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # as transformers and PEFT know the model
+    folder: Folder
+    weight_file: Path | None = None  # where the user named one
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def read(self, file_name: str) -> dict[str, Any] | None:
+        path = self.folder.path / file_name
+        return read_json(path) if path.is_file() else None
+
+
+def open_source(name_or_path: str | os.PathLike[str], **options: Any) -> Source:
+    """For a hub name, this downloads the configs. Other files follow as they are asked for."""
+    name, subfolder = os.fspath(name_or_path), options.get("subfolder") or ""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return Source(str(path.parent), Folder(path.parent), path)
+    if name and path.is_dir():
+        return Source(str(path), Folder(path / subfolder), options=options)
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        raise FileNotFoundError(f"{name!r} is neither a folder nor the name of a model on the hub") from None
+    prefix = f"{subfolder.strip('/')}/" if subfolder else ""
+    hub = {key: value for key, value in options.items() if key != "subfolder"}
+
+    def download(patterns: list[str]) -> Path:
+        allowed = [prefix + pattern for pattern in patterns]
+        # A wildcard would also match the files of subfolders, which hold other variants of the model.
+        deeper = [f"{prefix}*/*"] if any("*" in pattern for pattern in patterns) else None
+        return Path(snapshot_download(name, allow_patterns=allowed, ignore_patterns=deeper, **hub))
+
+    root = download(["*config.json"])
+    hub["revision"] = root.name  # the commit, so that all files are of one state
+    return Source(name, Folder(root / prefix, download), options={**options, "revision": root.name})
+
+
+def model_config(
+    source: Source, content: Mapping[str, Any], **overrides: Any
+) -> tuple[PreTrainedConfig, dict[str, Any]]:
+    """The config for the content of config.json, and the overrides that are not its own."""
+    if overrides.get("trust_remote_code") and "auto_map" in content:
+        return AutoConfig.from_pretrained(
+            source.name, return_unused_kwargs=True, **source.options, **overrides
+        )
+    # AutoConfig reads files only, and none with a byte-order mark.
+    with TemporaryDirectory() as clean:
+        Path(clean, "config.json").write_text(json.dumps(content))
+        try:
+            return AutoConfig.from_pretrained(
+                clean, return_unused_kwargs=True, **{**overrides, "trust_remote_code": False}
+            )
+        except Exception as error:  # each config class has validation errors of its own
+            cause = str(error).replace(clean, source.name)
+            raise ValueError(f"{source.folder.path / 'config.json'} is not usable: {cause}") from None
+
+
+def model_class(source: Source, config: PreTrainedConfig, trust_remote_code: bool) -> type[PreTrainedModel]:
+    """The class that the config names, or else its kind's causal language model."""
+    remote = getattr(config, "auto_map", {}).get("AutoModelForCausalLM")
+    if remote and trust_remote_code:
+        found = get_class_from_dynamic_module(remote, source.name, **source.options)
+        found.register_for_auto_class("AutoModelForCausalLM")  # type: ignore[attr-defined]
+        return add_generation_mixin_to_remote_model(found)
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    for name in config.architectures or ():
+        named = getattr(transformers, name, None)
+        if isinstance(named, type) and issubclass(named, PreTrainedModel):
+            if named.config_class is type(config):
+                return named
+    if causal is None:
+        raise ValueError(f"{source.name}: config.json names no architecture that transformers has")
+    return causal
+
+
+def generation_config(source: Source) -> GenerationConfig | None:
+    content = source.read("generation_config.json")
+    return None if content is None else GenerationConfig.from_dict(content)
