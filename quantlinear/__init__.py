@@ -5,17 +5,30 @@ from typing import TYPE_CHECKING, Any
 
 from quantlinear import ops
 from quantlinear.config import QuantConfig
+from quantlinear.fusion import fuse, unfuse
 from quantlinear.layer import QuantLinear
 from quantlinear.model.explain import explain
 
 if TYPE_CHECKING:
     from quantlinear.hf.load import load
+    from quantlinear.lora import inject_lora
     from quantlinear.model.quantize import quantize
 
-__all__ = ["QuantConfig", "QuantLinear", "explain", "load", "ops", "quantize"]
+__all__ = [
+    "QuantConfig",
+    "QuantLinear",
+    "explain",
+    "fuse",
+    "inject_lora",
+    "load",
+    "ops",
+    "quantize",
+    "unfuse",
+]
 
 # These need more than torch. transformers and PEFT take seconds to import, so each loads on first use.
 _LAZY = {
+    "inject_lora": "quantlinear.lora",
     "load": "quantlinear.hf.load",
     "quantize": "quantlinear.model.quantize",
 }

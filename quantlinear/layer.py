@@ -122,7 +122,10 @@ class QuantLinear(nn.Linear):
         bias = p["bias"] if "bias" in p else self.bias  # FSDP and parametrizations move it out
         return p["qweight"], p["scales"], p["qzeros"], p["table"], p["columns"], bias
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, handed: Callable[[Tensor], Tensor | None] | None = None) -> Tensor:
+        """`handed` comes from a fused parent, and gives the result if that was computed for this input."""
+        if handed is not None and (result := handed(input)) is not None:
+            return result
         return call(input, (*self.operands(), None, None), (self.format_code,), (1.0,), 0)[0]
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:

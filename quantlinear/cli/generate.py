@@ -1,7 +1,7 @@
 """Answer a prompt."""
 
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from dataclasses import fields
 
 import quantlinear
@@ -14,6 +14,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--system", help="a system message for the chat template")
     parser.add_argument("--raw", action="store_true", help="continue the prompt without the chat template")
     parser.add_argument("--tokenizer", help="hub name or folder, for a model that comes without one")
+    parser.add_argument("--lora", metavar="ADAPTER", help="a PEFT LoRA adapter: hub name or folder")
+    parser.add_argument(
+        "--compile",
+        action=BooleanOptionalAction,
+        help="compile the decoding step (default: on a GPU, for long runs)",
+    )
     options.add_placement(parser)
     options.add_quantization(parser)
     group = parser.add_argument_group("sampling", "The defaults are those of the model's generation config.")
@@ -37,4 +43,6 @@ def run(arguments: Namespace) -> None:
         tokenizer = load_tokenizer(arguments.model, **options.given(arguments, "revision"))
     ids = encode_prompt(tokenizer, arguments.prompt, arguments.system, chat=not arguments.raw)
     model = quantlinear.load(arguments.model, config, **options.load_options(arguments))
-    print(stream_answer(model, tokenizer, ids, sampling), file=sys.stderr)
+    if arguments.lora:
+        model = quantlinear.inject_lora(model, arguments.lora, name="command_line")
+    print(stream_answer(model, tokenizer, ids, sampling, arguments.compile), file=sys.stderr)

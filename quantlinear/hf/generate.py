@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedModel, TextStreamer
 
+from quantlinear.hf.compiling import compile_arguments
 from quantlinear.hf.source import model_config, open_source
 from quantlinear.model.explain import explain
 
@@ -98,8 +99,10 @@ def encode_prompt(tokenizer: Any, prompt: str, system: str | None = None, chat: 
     return torch.tensor([ids])
 
 
-def stream_answer(model: PreTrainedModel, tokenizer: Any, ids: Tensor, sampling: Sampling) -> Statistics:
-    """Print the continuation of `ids` to stdout as it is generated."""
+def stream_answer(
+    model: PreTrainedModel, tokenizer: Any, ids: Tensor, sampling: Sampling, compile: bool | None = None
+) -> Statistics:
+    """Print the continuation of `ids` to stdout as it is generated. See `compile_arguments` for `compile`."""
     if not model.can_generate():
         raise ValueError(f"{type(model).__name__} does not generate text")
     arguments = sampling.arguments()
@@ -112,6 +115,7 @@ def stream_answer(model: PreTrainedModel, tokenizer: Any, ids: Tensor, sampling:
         raise ValueError(f"the tokenizer gives token {int(ids.max())}, which the model does not have")
     if model.generation_config.pad_token_id is None:
         arguments["pad_token_id"] = tokenizer.pad_token_id or tokenizer.eos_token_id
+    arguments |= compile_arguments(model, arguments["max_new_tokens"], compile)
     if sampling.seed is None:
         torch.seed()
     else:

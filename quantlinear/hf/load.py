@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from quantlinear import fusion
 from quantlinear.config import QuantConfig
 from quantlinear.formats.files import StoredTensor
 from quantlinear.formats.reading import read_checkpoint, read_settings
@@ -22,12 +23,16 @@ from quantlinear.hf.source import (
 
 
 def load(
-    name_or_path: str | os.PathLike[str], quantize: QuantConfig | None = None, **kwargs: Any
+    name_or_path: str | os.PathLike[str],
+    quantize: QuantConfig | None = None,
+    fuse: bool = True,
+    **kwargs: Any,
 ) -> PreTrainedModel:
     """Load a hub model, a folder, or one weight file that lies beside its config.json.
 
     A packed checkpoint is converted without requantizing. A float one is quantized as `quantize` says, one
-    tensor at a time, or stays as it is. Other arguments go to `from_pretrained`.
+    tensor at a time, or stays as it is. `fuse` applies `quantlinear.fuse`. Other arguments go to
+    `from_pretrained`.
     """
     quantize = quantize or kwargs.pop("quantization_config", None)
     if not isinstance(quantize, QuantConfig | None):
@@ -69,6 +74,8 @@ def load(
     )
     model = loaded[0] if kwargs.get("output_loading_info") else loaded
     model.name_or_path = model.config.name_or_path = source.name
+    if fuse:
+        fusion.fuse(model)
     return loaded
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from quantlinear import kernels
+from quantlinear import fusion, kernels
 from quantlinear.layer import QuantLinear
 from quantlinear.selection import dense_weight, is_dense_linear
 
@@ -18,6 +18,7 @@ class LayerReport(NamedTuple):
     format: str
     bits_per_weight: float
     kernel: str
+    fusion: str = ""
 
 
 _COLUMNS = {
@@ -26,6 +27,7 @@ _COLUMNS = {
     "format": lambda layer: layer.format,
     "bits per weight": lambda layer: f"{layer.bits_per_weight:.2f}",
     "kernel": lambda layer: layer.kernel,
+    "fusion": lambda layer: layer.fusion,
 }
 
 
@@ -40,9 +42,10 @@ class Explanation(str):
 
 
 def explain(model: nn.Module, rows: int = 1) -> Explanation:
-    """Each linear layer's format and bits per weight, and the kernel that serves `rows` rows of input."""
+    """Each linear layer's format and size, the kernel that serves `rows` rows, and how it is fused."""
+    fused = fusion.describe(model)
     layers = [
-        _report(name or type(module).__name__, module, rows)
+        _report(name or type(module).__name__, module, rows)._replace(fusion=fused.get(module, ""))
         for name, module in model.named_modules()
         if isinstance(module, QuantLinear) or is_dense_linear(module)
     ]

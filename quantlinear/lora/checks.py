@@ -1,0 +1,83 @@
+"""What PEFT must not do to a packed base, and the undoing of an adapter that failed to load."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper
+from torch import nn
+
+from quantlinear.layer import QuantLinear
+from quantlinear.lazy_weight import READ_ONLY
+
+# Values of init_lora_weights, by prefix, that take the adapter's starting value out of the base weight.
+_REWRITING_INITS = {
+    "pissa": "PiSSA",
+    "olora": "OLoRA",
+    "corda": "CorDA",
+    "astra": "Astra",
+    "loftq": "LoftQ",
+    "lora_ga": "LoRA-GA",
+}
+
+
+def check_config(settings: Mapping[str, Any]) -> None:
+    """Refuse the LoRA settings whose adapter is right only on a base other than the loaded one."""
+    init = settings.get("init_lora_weights")
+    for prefix, method in _REWRITING_INITS.items():
+        if str(init).lower().startswith(prefix):
+            raise ValueError(
+                f"{method} (init_lora_weights={init!r}) needs a rewritten base, and packed weights cannot be "
+                "rewritten. Use a plain LoRA; PEFT converts most such adapters to one in "
+                "save_pretrained(path_initial_model_for_weight_conversion=...)"
+            )
+    if settings.get("kasa_config") is not None:
+        raise ValueError("KaSA (kasa_config) needs a rewritten base, and packed weights cannot be rewritten")
+    if settings.get("use_qalora"):
+        raise ValueError("QA-LoRA (use_qalora) pools its input, which PEFT does only for its own GPTQ layers")
+
+
+def refuse_merging(model: PeftModel) -> None:
+    """Make `merge_and_unload` raise at once. Otherwise it merges the float layers that it meets first."""
+    wrappers = (module for module in model.modules() if isinstance(module, BaseTunerLayer))
+    if any(isinstance(wrapper.get_base_layer(), QuantLinear) for wrapper in wrappers):
+        model.base_model._check_merge_allowed = _raise_read_only
+
+
+def _raise_read_only() -> None:
+    raise RuntimeError(READ_ONLY)
+
+
+@contextmanager
+def restoring_on_error(model: nn.Module, name: str) -> Iterator[None]:
+    """Take every trace of the adapter `name` out of the model again, if the body raises."""
+    modules = [(module, dict(module._modules), _peft_state(module)) for module in model.modules()]
+    parameters = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    try:
+        yield
+    except BaseException:
+        for module, children, state in modules:
+            module._modules.clear()
+            module._modules.update(children)
+            for key in _peft_state(module).keys() - state.keys():
+                del vars(module)[key]
+            vars(module).update(state)
+            vars(module).get("peft_config", {}).pop(name, None)
+            if isinstance(module, nn.ParameterDict) and name in module:
+                del module[name]
+            if isinstance(module, AuxiliaryTrainingWrapper):
+                module._adapters.discard(name)
+            if isinstance(module, BaseTunerLayer):
+                for table in vars(module).values():
+                    if type(table) is dict and table is not module._modules:
+                        table.pop(name, None)
+        for parameter, requires_grad in parameters:
+            parameter.requires_grad = requires_grad
+        raise
+
+
+def _peft_state(module: nn.Module) -> dict[str, Any]:
+    keys = ("training", "peft_config", "active_adapter", "_active_adapter", "_disable_adapters")
+    return {key: vars(module)[key] for key in keys if key in vars(module)}

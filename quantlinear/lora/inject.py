@@ -1,0 +1,120 @@
+"""Load a saved PEFT adapter onto a quantized model."""
+
+import dataclasses
+import json
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, load_peft_weights
+from torch import Tensor, nn
+from transformers.utils import cached_file
+
+from quantlinear import fusion
+from quantlinear.lora.checks import check_config, refuse_merging, restoring_on_error
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+def inject_lora(
+    model: nn.Module, name_or_path: str | os.PathLike[str], name: str = "default", **hub_options: Any
+) -> PeftModel:
+    """Load a LoRA adapter from a folder or the Hub, and make it the active one.
+
+    Returns the PEFT model: `model` itself if it is one already. If the adapter does not fit, the model is
+    left as it was. `hub_options` are `subfolder`, `revision`, `token`, `cache_dir` and `local_files_only`.
+    """
+    source = os.fspath(name_or_path)
+    loaded = list(getattr(model, "peft_config", ()))
+    if name in loaded:
+        raise ValueError(
+            f"the model already has an adapter named {name!r}: pass another name=, "
+            f"or call model.delete_adapter({name!r}) first"
+        )
+    config = _read_config(source, hub_options)
+    options = {"torch_device": "cpu", "strict_adapter_check": "error", **hub_options}
+    try:
+        tensors = load_peft_weights(source, device="cpu", **hub_options)
+        _check_finite(tensors)
+        with restoring_on_error(model, name), _watching_base(model, tensors, loaded):
+            if isinstance(model, PeftModel):
+                model.add_adapter(name, config)
+                model.load_adapter(source, name, **options)
+                adapted = model
+            else:
+                adapted = PeftModel.from_pretrained(model, source, name, config=config, **options)
+            adapted.set_adapter(name, inference_mode=True)
+    except (OSError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # PEFT, safetensors and pickle each raise their own kinds
+        cause = f"it lacks the tensor {error}" if isinstance(error, KeyError) else _shortened(str(error))
+        raise ValueError(f"cannot load the adapter {source}: {cause}") from error
+    refuse_merging(adapted)
+    return fusion.fuse(adapted) if fusion.is_fused(adapted) else adapted
+
+
+def _read_config(source: str, hub_options: dict[str, Any]) -> LoraConfig:
+    path = cached_file(source, ADAPTER_CONFIG, **hub_options)
+    if path is None:
+        raise FileNotFoundError(f"{source} holds no {ADAPTER_CONFIG}")
+    try:
+        settings = json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    kind = settings.get("peft_type") if isinstance(settings, dict) else None
+    if kind != "LORA":
+        raise ValueError(f"{path} has peft_type {kind!r}, and only 'LORA' is supported")
+    known = {field.name for field in dataclasses.fields(LoraConfig)}
+    if unknown := sorted(key for key, value in settings.items() if value and key not in known):
+        raise ValueError(f"{path} sets {', '.join(unknown)}, which this release of PEFT would ignore")
+    settings = {key: value for key, value in settings.items() if key in known}
+    check_config(settings)
+    return LoraConfig(**{**settings, "inference_mode": True})
+
+
+def _check_finite(tensors: dict[str, Tensor]) -> None:
+    for key, tensor in tensors.items():
+        if not tensor.isfinite().all():
+            raise ValueError(f"{key} holds NaN or infinity")
+
+
+@contextmanager
+def _watching_base(model: nn.Module, tensors: dict[str, Tensor], others: list[str]) -> Iterator[None]:
+    """An adapter may carry embeddings or biases, which PEFT writes over the base's own for good."""
+
+    def plain(key: str) -> str:
+        return key.removeprefix("base_model.model.").replace(".base_layer.", ".")
+
+    carried = {plain(key) for key in tensors}
+    state = model.state_dict(keep_vars=True)
+    before = {
+        plain(key): (tensor, tensor.detach().to("cpu", copy=True))
+        for key, tensor in state.items()
+        if plain(key) in carried and not tensor.is_meta
+    }
+    try:
+        yield
+        changed = [key for key, (tensor, old) in before.items() if not torch.equal(tensor.cpu(), old)]
+        if changed and others:
+            raise ValueError(
+                f"it replaces the base's {changed[0]}, which would change the adapter {others[0]!r}"
+            )
+    except BaseException:
+        for tensor, old in before.values():
+            tensor.data.copy_(old)
+        raise
+    if changed:
+        warnings.warn(
+            f"the adapter replaces {len(changed)} of the base's own tensors, such as {changed[0]}. "
+            "Disabling or deleting it does not bring them back.",
+            stacklevel=4,
+        )
+
+
+def _shortened(message: str, limit: int = 600) -> str:
+    """PEFT lists every tensor that does not fit."""
+    return message if len(message) <= limit else message[:limit] + " ..."
