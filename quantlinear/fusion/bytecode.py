@@ -9,6 +9,7 @@ import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator
 from functools import cache
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 _PADDING = ("PUSH_NULL", "PRECALL", "EXTENDED_ARG", "NOP", "NOT_TAKEN")
@@ -17,7 +18,7 @@ _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 
 class Step(NamedTuple):
     # "apply" is `self.name(variable)`, "call" any other call of `self.name`, and "read" any other use of it.
-    kind: Literal["apply", "call", "read", "load", "store", "invoke", "branch", "write", "other"]
+    kind: Literal["apply", "call", "read", "load", "store", "global", "invoke", "branch", "write", "other"]
     name: str = ""
     variable: str = ""
 
@@ -55,6 +56,8 @@ def _decode(instruction: dis.Instruction) -> Iterator[Step]:
     elif name in ("LOAD_METHOD", "LOAD_ATTR"):
         is_call = name == "LOAD_METHOD" or (sys.version_info >= (3, 12) and (instruction.arg or 0) & 1)
         yield Step("call" if is_call else "read", value)
+    elif name == "LOAD_GLOBAL":
+        yield Step("global", value)
     elif name in ("CALL", "CALL_METHOD"):
         yield Step("invoke", str(value))
     elif name.startswith(("INPLACE_", "STORE_")) or (name == "BINARY_OP" and "=" in instruction.argrepr):
@@ -69,8 +72,17 @@ def _is_in_place(method: str) -> bool:
     return method.endswith("_")
 
 
-def uses_super(forward: Callable[..., Any]) -> bool:
-    return "super" in inspect.unwrap(forward).__code__.co_names
+def asks_for_its_class(forward: Callable[..., Any]) -> bool:
+    """Whether it uses `super()`, or tests what `self` is: a stand-in would not give the same answer."""
+    code, steps = inspect.unwrap(forward).__code__, steps_of(forward)
+    tests = {
+        (Step("global", name), Step("load", code.co_varnames[0])) for name in ("isinstance", "type", "id")
+    }
+    return (
+        "super" in code.co_names
+        or Step("read", "__class__") in steps
+        or not tests.isdisjoint(pairwise(steps))
+    )
 
 
 def only_called(steps: Collection[Step]) -> set[str]:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from quantlinear.fusion.bytecode import only_called, shared_input_runs, steps_of, uses_super
+from quantlinear.fusion.bytecode import asks_for_its_class, only_called, shared_input_runs, steps_of
 from quantlinear.fusion.gated import Gated, prove_gated
 from quantlinear.fusion.routes import innermost
 from quantlinear.layer import QuantLinear
@@ -24,8 +24,8 @@ def plan_for(parent: nn.Module, forward: Any) -> Plan:
     steps = steps_of(forward)
     if not steps:
         return Plan(obstacle="has no forward that is written in Python")
-    if uses_super(forward):
-        return Plan(obstacle="uses super() in its forward")
+    if asks_for_its_class(forward):
+        return Plan(obstacle="uses super() or its own class in its forward")
     if hasattr(parent, "save_pretrained"):
         return Plan(obstacle="is a whole model, whose class must stay as it is")
 

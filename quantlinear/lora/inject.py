@@ -1,20 +1,19 @@
 """Load a saved PEFT adapter onto a quantized model."""
 
 import dataclasses
-import json
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel, load_peft_weights
-from torch import Tensor, nn
-from transformers.utils import cached_file
+from peft import LoraConfig, PeftModel
+from torch import nn
 
 from quantlinear import fusion
+from quantlinear.formats.files import StoredTensor, open_tensors
+from quantlinear.hf.source import Source, open_source
 from quantlinear.lora.checks import check_config, refuse_merging, restoring_on_error
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -28,44 +27,44 @@ def inject_lora(
     Returns the PEFT model: `model` itself if it is one already. If the adapter does not fit, the model is
     left as it was. `hub_options` are `subfolder`, `revision`, `token`, `cache_dir` and `local_files_only`.
     """
-    source = os.fspath(name_or_path)
     loaded = list(getattr(model, "peft_config", ()))
     if name in loaded:
         raise ValueError(
             f"the model already has an adapter named {name!r}: pass another name=, "
             f"or call model.delete_adapter({name!r}) first"
         )
-    config = _read_config(source, hub_options)
-    options = {"torch_device": "cpu", "strict_adapter_check": "error", **hub_options}
+    source = open_source(name_or_path, **hub_options)
+    config = _read_config(source)
+    files = source.folder.find("adapter_model.safetensors") or source.folder.find("adapter_model.bin")
+    if not files:
+        raise FileNotFoundError(f"{source.name} has no adapter_model.safetensors or adapter_model.bin")
+    folder = str(source.folder.path)
+    options: dict[str, Any] = {"torch_device": "cpu", "strict_adapter_check": "error"}
     try:
-        tensors = load_peft_weights(source, device="cpu", **hub_options)
+        tensors = open_tensors(files)
         _check_finite(tensors)
         with restoring_on_error(model, name), _watching_base(model, tensors, loaded):
             if isinstance(model, PeftModel):
                 model.add_adapter(name, config)
-                model.load_adapter(source, name, **options)
+                model.load_adapter(folder, name, **options)
                 adapted = model
             else:
-                adapted = PeftModel.from_pretrained(model, source, name, config=config, **options)
+                adapted = PeftModel.from_pretrained(model, folder, name, config=config, **options)
             adapted.set_adapter(name, inference_mode=True)
     except (OSError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # PEFT, safetensors and pickle each raise their own kinds
         cause = f"it lacks the tensor {error}" if isinstance(error, KeyError) else _shortened(str(error))
-        raise ValueError(f"cannot load the adapter {source}: {cause}") from error
+        raise ValueError(f"cannot load the adapter {source.name}: {cause}") from error
     refuse_merging(adapted)
     return fusion.fuse(adapted) if fusion.is_fused(adapted) else adapted
 
 
-def _read_config(source: str, hub_options: dict[str, Any]) -> LoraConfig:
-    path = cached_file(source, ADAPTER_CONFIG, **hub_options)
-    if path is None:
-        raise FileNotFoundError(f"{source} holds no {ADAPTER_CONFIG}")
-    try:
-        settings = json.loads(Path(path).read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from error
-    kind = settings.get("peft_type") if isinstance(settings, dict) else None
+def _read_config(source: Source) -> LoraConfig:
+    settings, path = source.read(ADAPTER_CONFIG), source.folder.path / ADAPTER_CONFIG
+    if settings is None:
+        raise FileNotFoundError(f"{source.name} has no {ADAPTER_CONFIG}")
+    kind = settings.get("peft_type")
     if kind != "LORA":
         raise ValueError(f"{path} has peft_type {kind!r}, and only 'LORA' is supported")
     known = {field.name for field in dataclasses.fields(LoraConfig)}
@@ -76,14 +75,14 @@ def _read_config(source: str, hub_options: dict[str, Any]) -> LoraConfig:
     return LoraConfig(**{**settings, "inference_mode": True})
 
 
-def _check_finite(tensors: dict[str, Tensor]) -> None:
+def _check_finite(tensors: dict[str, StoredTensor]) -> None:
     for key, tensor in tensors.items():
-        if not tensor.isfinite().all():
+        if not tensor.read().isfinite().all():
             raise ValueError(f"{key} holds NaN or infinity")
 
 
 @contextmanager
-def _watching_base(model: nn.Module, tensors: dict[str, Tensor], others: list[str]) -> Iterator[None]:
+def _watching_base(model: nn.Module, tensors: dict[str, StoredTensor], others: list[str]) -> Iterator[None]:
     """An adapter may carry embeddings or biases, which PEFT writes over the base's own for good."""
 
     def plain(key: str) -> str:
