@@ -1,6 +1,8 @@
 """Fixtures for every test folder."""
 
 from contextlib import nullcontext
+from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -13,6 +15,8 @@ BACKENDS = {
     "reference": lambda: ("cpu", ops.use_backend(reference)),
     **{path: lambda path=path: ("cpu", ops.use_backend(path)) for path in cpu.paths()},
 }
+if find_spec("triton"):
+    BACKENDS["triton"] = lambda: ("cpu", import_module("tests.triton_backend.interpreter").quick_backend())
 if torch.cuda.is_available():
     BACKENDS["gpu"] = lambda: ("cuda", nullcontext())
 
