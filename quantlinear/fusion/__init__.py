@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from torch import nn
 
-from quantlinear.fusion.classes import plain_class, set_fused
+from quantlinear.derived import plain_class
+from quantlinear.fusion.classes import set_fused
 from quantlinear.fusion.describe import describe
 from quantlinear.fusion.plan import Plan, plan_for
 from quantlinear.fusion.routes import innermost, is_lora

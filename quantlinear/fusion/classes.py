@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as registry
 
+from quantlinear.derived import derived, namesake, plain_class
+from quantlinear.fusion.bypass import Memos
 from quantlinear.fusion.gated import run_gated
 from quantlinear.fusion.group import Group, Member
 from quantlinear.fusion.plan import Plan
@@ -33,20 +35,17 @@ def has_global_hooks() -> bool:
     )
 
 
-def plain_class(module: nn.Module) -> Any:
-    return getattr(type(module), "_plain_class", type(module))
-
-
 def set_fused(module: nn.Module, plan: Plan | None, fused: bool) -> None:
     """Record the plan, and give the module the fused class or its own."""
-    if plan is None:
-        module.__dict__.pop("_fusion_plan", None)
-    else:
-        module.__dict__["_fusion_plan"] = plan
+    for key, value in (("_fusion_plan", plan), ("_fusion_memos", Memos() if fused else None)):
+        if value is None:
+            vars(module).pop(key, None)
+        else:
+            vars(module)[key] = value
     old, plain = type(module), plain_class(module)
-    if old is not plain and old is not _fused_class(plain):
+    if old is not plain and old is not derived(plain, _fused_methods):
         return  # FSDP has derived a class from ours, whose forward does nothing new without a plan
-    new = _fused_class(plain) if fused else plain
+    new = derived(plain, _fused_methods) if fused else plain
     module.__class__ = new
     # accelerate keeps the forward that it wraps as a bound method.
     for name in ("forward", "_old_forward"):
@@ -54,25 +53,14 @@ def set_fused(module: nn.Module, plan: Plan | None, fused: bool) -> None:
             module.__dict__[name] = MethodType(new.forward, module)
 
 
-def _subclass(base: Any, namespace: dict[str, Any]) -> Any:
-    """It keeps its base's names, by which transformers, accelerate and FSDP pick modules."""
-    names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    return type(base)(base.__name__, (base,), {**names, **namespace})
-
-
-@cache
-def _fused_class(plain: Any) -> Any:
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _new_fused, (plain,), self.__getstate__()
+def _fused_methods(plain: Any) -> dict[str, Any]:
+    def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # A move may replace the Parameters, and a memo would keep the old ones in memory.
+        vars(self).get("_fusion_memos", {}).clear()
+        return plain._apply(self, *args, **kwargs)
 
     forward = _lora_forward(plain) if is_lora(plain.__new__(plain)) else _parent_forward(plain)
-    return _subclass(
-        plain, {"_plain_class": plain, "_fusion_plan": None, "forward": forward, "__reduce_ex__": reduce}
-    )
-
-
-def _new_fused(plain: Any) -> nn.Module:
-    return plain.__new__(_fused_class(plain))
+    return {"_fusion_plan": None, "forward": forward, "_apply": _apply}
 
 
 def _parent_forward(plain: Any) -> Callable[..., Any]:
@@ -107,12 +95,11 @@ def _lora_forward(plain: Any) -> Callable[..., Any]:
 
 
 def _stand_in(parent: Any, plan: Plan) -> Any:
-    children = parent._modules
-    members = {name: Member(children[name]) for name in plan.singles}
+    members = {name: Member(parent, name) for name in plan.singles}
     for names in plan.groups:
-        group = Group([children[name] for name in names])
-        for index, name in enumerate(names):
-            members[name] = Member(children[name], group, index)
+        group = Group(parent, names)
+        for name in names:
+            members[name] = Member(parent, name, group)
     if torch.compiler.is_compiling():
         return _TracedStandIn(parent, members)
     # Sharing the parent's dictionary makes every other attribute the parent's own, at no cost.
@@ -125,7 +112,7 @@ def _stand_in(parent: Any, plan: Plan) -> Any:
 
 @cache
 def _stand_in_class(plain: Any, names: tuple[str, ...]) -> Any:
-    return _subclass(plain, {"__slots__": names})
+    return namesake(plain, {"__slots__": names})
 
 
 class _TracedStandIn:

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from quantlinear.fusion.bypass import bypass, project
 from quantlinear.fusion.bytecode import only_called, steps_of
-from quantlinear.fusion.routes import bypass, intercepted, project
+from quantlinear.fusion.routes import intercepted
 from quantlinear.ops import Activation
 
 
@@ -111,6 +112,5 @@ def run_gated(parent: nn.Module, gated: Gated, x: Tensor) -> Tensor | None:
     """The module's result in two calls of the op, or None if a child must be called."""
     if not activation_is_unchanged(parent, gated):
         return None
-    children: Any = parent._modules
-    hidden = bypass(x, (children[gated.gate], children[gated.up]), gated.activation)
-    return None if hidden is None else project(children[gated.down], hidden[0])
+    hidden = bypass(parent, (gated.gate, gated.up), x, gated.activation)
+    return None if hidden is None else project(parent, gated.down, hidden[0])

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantlinear.fusion.routes import bypass, has_own_forward, innermost, is_lora, project
+from quantlinear.fusion.bypass import bypass, project
+from quantlinear.fusion.routes import has_own_forward, innermost, is_lora
 from quantlinear.layer import QuantLinear
 from quantlinear.ops.functional import call
 
@@ -37,23 +38,22 @@ def why_not_handed(module: nn.Module) -> str | None:
 class Group:
     """The first member's call computes every member's result. Each is given out once, for the same input."""
 
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
-        self.modules = modules
-        self.input: Tensor | None = None
-        self.version: int | None = None
-        self.results: list[Any] = []
-        self.handed = False
+    input: Tensor | None = None
+    version: int | None = None
+    handed = False
 
-    def run(self, index: int, x: Tensor) -> Tensor:
-        if index == 0:
+    def __init__(self, parent: Any, names: tuple[str, ...]) -> None:
+        self.parent, self.names = parent, names
+        self.results: dict[str, Tensor] = {}
+
+    def run(self, name: str, x: Tensor) -> Tensor:
+        if name == self.names[0]:
             self._launch(x)
-        elif not self._holds(x) or self.results[index] is None:
-            return project(self.modules[index], x)
-        result, self.results[index] = self.results[index], None
-        if result is None:
-            return project(self.modules[index], x)
+        result = self.results.pop(name, None)
+        if result is None or not self._holds(x):
+            return project(self.parent, name, x)
         if self.handed:
-            return self.modules[index](x, handed=lambda input: result if self._holds(input) else None)
+            return self.parent._modules[name](x, handed=lambda input: result if self._holds(input) else None)
         return result
 
     def _holds(self, x: Tensor) -> bool:
@@ -61,34 +61,34 @@ class Group:
 
     def _launch(self, x: Tensor) -> None:
         self.input, self.version = x, version(x)
-        results = bypass(x, self.modules)
-        # Other code runs between the members from here on, so a change to x must be detectable.
-        self.handed = results is None and self.version is not None and self._can_hand(x)
+        results = bypass(self.parent, self.names, x)
+        # Other code runs between members that are called, so a change to x must be detectable.
+        self.handed = results is None and self.version is not None
         if self.handed:
-            layers: list[Any] = [innermost(module) for module in self.modules]
-            operands = [tensor for layer in layers for tensor in (*layer.operands(), None, None)]
-            results = call(x, operands, [layer.format_code for layer in layers], [1.0] * len(layers), 0)
-        self.results = [None] * len(self.modules) if results is None else list(results)
+            results = _packed_products([self.parent._modules[name] for name in self.names], x)
+        self.results = {} if results is None else dict(zip(self.names, results, strict=True))
 
-    def _can_hand(self, x: Tensor) -> bool:
-        return all(
-            why_not_handed(module) is None and innermost(module).qweight.device == x.device
-            for module in self.modules
-        )
+
+def _packed_products(modules: Sequence[nn.Module], x: Tensor) -> list[Tensor] | None:
+    layers: list[Any] = [innermost(module) for module in modules]
+    if any(map(why_not_handed, modules)) or any(layer.qweight.device != x.device for layer in layers):
+        return None
+    operands = [tensor for layer in layers for tensor in (*layer.operands(), None, None)]
+    return call(x, operands, [layer.format_code for layer in layers], [1.0] * len(layers), 0)
 
 
 class Member:
     """What a parent's forward finds in the place of one projection."""
 
-    def __init__(self, module: nn.Module, group: Group | None = None, index: int = 0) -> None:
-        self._module, self._group, self._index = module, group, index
+    def __init__(self, parent: Any, name: str, group: Group | None = None) -> None:
+        self._place = parent, name, group
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        parent, name, group = self._place
         if kwargs or len(args) != 1:
-            return self._module(*args, **kwargs)
-        if self._group is None:
-            return project(self._module, args[0])
-        return self._group.run(self._index, args[0])
+            return parent._modules[name](*args, **kwargs)
+        return project(parent, name, args[0]) if group is None else group.run(name, args[0])
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
+    def __getattr__(self, attribute: str) -> Any:
+        parent, name, _ = self._place
+        return getattr(parent._modules[name], attribute)

@@ -1,8 +1,7 @@
 """From a projection module, with or without PEFT's LoRA wrapper, to the op's arguments.
 
-Nothing is cached: every call reads the modules' dictionaries, so no factor, adapter state or hook can be
-stale, and `torch.compile` guards on exactly what was read. Going through the dictionaries, and not through
-`nn.Module.__getattr__` and PEFT's properties, is what makes that affordable.
+It reads the modules' dictionaries, which is quicker than `nn.Module.__getattr__` and PEFT's properties.
+Whatever is read here must also be listed in `bypass._entries`.
 """
 
 from collections.abc import Sequence
@@ -12,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from quantlinear.layer import QuantLinear
-from quantlinear.ops.functional import call
 
 # One projection's operands, format code and LoRA scale.
 Route = tuple[tuple[Tensor | None, ...], int, float]
@@ -112,23 +110,3 @@ def _combined(layer: QuantLinear, active: Sequence[Factors]) -> Route:
         lora_a = torch.cat([a.float() * scale for a, _, scale, _ in active])
         lora_b, scale = torch.cat([b.float() for _, b, _, _ in active], 1), 1.0
     return (*weight, bias, lora_a, lora_b), layer.format_code, scale
-
-
-def bypass(x: Tensor, modules: Sequence[nn.Module], activation: int = 0) -> list[Tensor] | None:
-    """The modules' results from one call of the op, or None if any of them must be called."""
-    operands: list[Tensor | None] = []
-    formats, scales = [], []
-    for module in modules:
-        found = route(module)
-        if isinstance(found, str):
-            return None
-        operands += found[0]
-        formats.append(found[1])
-        scales.append(found[2])
-    return call(x, operands, formats, scales, activation)
-
-
-def project(module: nn.Module, x: Tensor) -> Tensor:
-    """`module(x)`, with its adapters inside the op where that is the same."""
-    found = route(module)
-    return module(x) if isinstance(found, str) else call(x, found[0], (found[1],), (found[2],), 0)[0]

@@ -154,6 +154,14 @@ def test_fusion_makes_no_reference_cycle():
         gc.enable()
 
 
+def test_moving_a_used_model_frees_its_weights():
+    model = ql.fuse(quantized())
+    logits(model)
+    weight = weakref.ref(model.model.layers[0].mlp.up_proj.qweight)
+    model.to("meta")
+    assert weight() is None
+
+
 def test_threads_share_a_model():
     model = ql.fuse(adapted(quantized()))
     inputs = [IDS.roll(shift, 1) for shift in range(8)]

@@ -208,6 +208,7 @@ def test_a_hook_added_after_fusing_runs(model, kind, mode):
     untouched = logits(ql.fuse(model))
     for place in PLACES:
         module = model.base_model.model.model.layers[0].get_submodule(place)
+        assert torch.equal(logits(model), untouched)
         handle = INTERCEPTIONS[kind](module)
         with mode():
             fused = model(IDS).logits
@@ -215,7 +216,6 @@ def test_a_hook_added_after_fusing_runs(model, kind, mode):
         ql.fuse(model)
         handle.remove() if handle else delattr(module, "forward")
         assert kind == "input in place" or not torch.allclose(fused, untouched)
-    assert torch.equal(logits(model), untouched)
 
 
 def test_a_watched_layer_is_still_grouped_and_sees_its_own_values():

@@ -115,6 +115,10 @@ def test_no_factor_or_scale_is_stale():
         lambda: setattr(layer.lora_B["default"], "weight", nn.Parameter(torch.ones(96, 4))),
         lambda: layer.lora_A.update({"default": nn.Linear(64, 4, bias=False)}),
         lambda: layer.set_scale("default", 0.1),
+        lambda: setattr(layer, "scaling", {"default": 3.0}),
+        lambda: layer.base_layer.reset_parameters(),
+        lambda: layer.set_adapter([]),
+        lambda: layer.active_adapters.append("default"),
         lambda: layer.enable_adapters(False),
     ]
     for change in changes:
@@ -124,6 +128,13 @@ def test_no_factor_or_scale_is_stale():
         assert_as_dense(model)
     with rescale_adapter_scale(model, 2):
         assert_as_dense(model)
+
+
+def test_dropout_follows_the_training_mode():
+    model = ql.fuse(adapted(quantized(), lora_dropout=0.5))
+    expected = logits(model)
+    assert not torch.allclose(logits(model.train()), expected)
+    assert torch.equal(logits(model.eval()), expected)
 
 
 @pytest.fixture
