@@ -109,8 +109,8 @@ class ReadPass:
     def _reader(self, piece: torch.Tensor) -> Call:
         if self.library is None:
             return piece.sum
-        read, arguments = self.library.read_pass, (piece.data_ptr(), piece.nbytes, torch.get_num_threads())
-        return lambda: read(*arguments)
+        read, threads = self.library.read_pass, torch.get_num_threads()
+        return lambda: read(piece.data_ptr(), piece.nbytes, threads)
 
 
 def _build_cpu_reader() -> ctypes.CDLL:

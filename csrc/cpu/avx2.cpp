@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kLanes = 8;
 constexpr int kTileTokens = 6;
-constexpr int kRowsTogether = 2;
+constexpr int kStreams = 2;
 constexpr bool kHasByteDot = true;
 
 #include "vectors.h"

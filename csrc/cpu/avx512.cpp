@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kLanes = 16;
 constexpr int kTileTokens = 12;
-constexpr int kRowsTogether = 4;
+constexpr int kStreams = 4;
 constexpr bool kHasByteDot = true;
 
 #include "vectors.h"

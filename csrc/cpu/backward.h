@@ -71,8 +71,7 @@ class TransposedKernel {
         });
       }
       for (int i = 0; i < columns; i += kPanelRows) {
-        multiply_panel<false>(
-            {strips[i / kPanelRows].values, grad, row / kPanelDepth, depth, {sums.first + i, sums.stride}});
+        multiply_panel<false>({strips[i / kPanelRows].values, grad, row / kPanelDepth, depth, sums.from(i)});
       }
     }
   }

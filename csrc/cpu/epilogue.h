@@ -1,4 +1,4 @@
-// Bias and the gated activation, on float32 sums of kBlockRows outputs a token.
+// Bias and the gated activation, on float32 sums.
 
 // value * sigmoid(gate), to about two units in the last place.
 QL_INLINE F32 times_sigmoid(F32 value, F32 gate) {
@@ -23,15 +23,15 @@ QL_INLINE F32 activate(Activation activation, F32 gate) {
 }
 
 // Sums start from the bias, or from zero.
-void start_sums(const Matrix& bias, int64_t row, int rows, int64_t tokens, float* sums) {
-  float start[kBlockRows] = {};
-  if (bias.data) read_floats(bias.at(0, row), bias.dtype, rows, start);
-  for (int64_t t = 0; t < tokens; ++t) std::memcpy(sums + t * kBlockRows, start, sizeof start);
+void start_sums(const Matrix& bias, int64_t row, int rows, int64_t tokens, SumRows sums) {
+  std::fill_n(sums.first, sums.stride, 0.0f);
+  if (bias.data) read_floats(bias.at(0, row), bias.dtype, rows, sums.first);
+  for (int64_t t = 1; t < tokens; ++t) std::copy_n(sums.first, sums.stride, sums.of(t));
 }
 
 // gate = activation(gate) * up
-void apply_gate(Activation activation, int64_t tokens, float* gate, const float* up) {
-  for (int64_t i = 0; i < tokens * kBlockRows; i += kLanes) {
+void apply_gate(Activation activation, int64_t count, float* gate, const float* up) {
+  for (int64_t i = 0; i < count; i += kLanes) {
     store(gate + i, activate(activation, load<F32>(gate + i)) * load<F32>(up + i));
   }
 }

@@ -2,6 +2,7 @@
 // every thread.
 
 constexpr int64_t kMaxRowTokens = 2;
+constexpr int64_t kTaskRows = 32;  // the fewest outputs in a task: whole panels, on every instruction set
 
 // The fastest method for so many tokens. `narrow` allows x in 16 bits, and `rounded` in 24.
 Method choose_method(const Decoder& decoder, int64_t tokens, bool narrow, bool rounded = true) {
@@ -56,23 +57,24 @@ class ForwardBlock {
 
   void run(Activation activation, const std::vector<Matrix>& outputs, int64_t first_token) {
     int64_t tasks = 0, weights = 0;
-    for (const Matrix& y : outputs) tasks += ceil_div(y.columns, kBlockRows);
+    const int64_t task_rows = rows_per_task(outputs), task_sums = x_.rows * task_rows;
+    for (const Matrix& y : outputs) tasks += ceil_div(y.columns, task_rows);
     for (const Decoder& decoder : decoders_) weights += decoder.weight.out_features * decoder.weight.width;
     in_parallel(tasks, weights * x_.rows, [&](TaskQueue& queue) {
       Worker worker;
-      float* sums = worker.sums.reserve(2 * x_.rows * kBlockRows);
+      const SumRows sums{worker.sums.reserve(2 * task_sums), task_rows};
       queue.drain([&](int64_t task) {
         size_t i = 0;
-        for (; task * kBlockRows >= outputs[i].columns; ++i) task -= ceil_div(outputs[i].columns, kBlockRows);
-        const int64_t row = task * kBlockRows;
-        const int rows = std::min<int64_t>(kBlockRows, outputs[i].columns - row);
+        for (; task * task_rows >= outputs[i].columns; ++i) task -= ceil_div(outputs[i].columns, task_rows);
+        const int64_t row = task * task_rows;
+        const int rows = std::min(task_rows, outputs[i].columns - row);
         project(worker, i, row, rows, sums);
         if (activation != Activation::kNone) {
-          project(worker, 1, row, rows, sums + x_.rows * kBlockRows);
-          apply_gate(activation, x_.rows, sums, sums + x_.rows * kBlockRows);
+          project(worker, 1, row, rows, sums.from(task_sums));
+          apply_gate(activation, task_sums, sums.first, sums.first + task_sums);
         }
         for (int64_t t = 0; t < x_.rows; ++t) {
-          write_floats(sums + t * kBlockRows, rows, outputs[i].dtype, outputs[i].at(first_token + t, row));
+          write_floats(sums.of(t), rows, outputs[i].dtype, outputs[i].at(first_token + t, row));
         }
       });
     });
@@ -90,6 +92,14 @@ class ForwardBlock {
     TileKernel by_tiles;
     Buffer<float> sums;
   };
+
+  // The row kernel gains from long streams, as long as every thread still gets a few tasks.
+  int64_t rows_per_task(const std::vector<Matrix>& outputs) const {
+    int64_t rows = 0;
+    for (const Matrix& y : outputs) rows += y.columns;
+    if (x_.rows > kMaxRowTokens || rows <= kTaskRows) return kTaskRows;
+    return kTaskRows * std::clamp<int64_t>(rows / (kTaskRows * 3 * thread_count()), 1, 8);
+  }
 
   void prepare(size_t index) {
     const Decoder& decoder = decoders_[index];
@@ -154,7 +164,7 @@ class ForwardBlock {
     }
   }
 
-  void project(Worker& worker, size_t index, int64_t row, int rows, float* sums) const {
+  void project(Worker& worker, size_t index, int64_t row, int rows, SumRows sums) const {
     const Projection& p = projections_[index];
     const Inputs& inputs = inputs_[index];
     start_sums(p.bias, row, rows, x_.rows, sums);
@@ -166,7 +176,7 @@ class ForwardBlock {
         worker.by_tiles.run(decoders_[index], *x, row, rows, sums);
       }
     }
-    if (p.lora_b.data) worker.by_tiles.run(p.lora_b, inputs.hidden, row, rows, {sums, kBlockRows});
+    if (p.lora_b.data) worker.by_tiles.run(p.lora_b, inputs.hidden, row, rows, sums);
   }
 
   const Matrix x_;
@@ -192,7 +202,7 @@ void forward(const Matrix& x, const std::vector<Projection>& projections, Activa
   decoders.reserve(projections.size());
   int64_t tasks = 0;
   for (const Projection& p : projections) decoders.emplace_back(p.weight);
-  for (const Matrix& y : outputs) tasks += ceil_div(y.columns, kBlockRows);
+  for (const Matrix& y : outputs) tasks += ceil_div(y.columns, kTaskRows);
   for_each_token_block(x.rows, x.columns, tasks, [&](int64_t first, int64_t tokens) {
     ForwardBlock(token_block(x, first, tokens), projections, decoders).run(activation, outputs, first);
   });

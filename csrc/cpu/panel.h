@@ -42,24 +42,39 @@ class PanelDecoder {
   }
 
  private:
-  static constexpr int64_t kWindowSpans = 128;
+  // Statistics are converted a window at a time, since a panel alone may hold just two spans of each row.
+  static constexpr int64_t kWindowSpans = kPanelSpans;
+
+  struct Window {
+    float scale[kWindowSpans + kLanes], shift[kWindowSpans + kLanes];
+  };
+
+  __attribute__((noinline)) void read_window() {
+    statistics_.visit(decoder_->weight, decoder_->span, window_first_, window_size_, [&](auto read_row) {
+      for (int r = 0; r < kPanelRows; ++r) {
+        const auto read = read_row(row_ + std::min(r, rows_ - 1));
+        for (int64_t j = 0; j < window_size_; j += kLanes) {
+          const SpanVector stored = read(j);
+          store(window_[r].scale + j, stored.scale);
+          store(window_[r].shift + j, stored.shift);
+        }
+      }
+    });
+  }
 
   void transpose_statistics(int64_t first, int64_t count, Panel& panel) {
     if (first + count > window_first_ + window_size_) {
       window_first_ = first;
       window_size_ = std::min(kWindowSpans, end_span_ - first);
-      statistics_.read(decoder_->weight, row_, rows_, first, window_size_);
-      for (int r = 0; r < kPanelRows; ++r) {
-        scales_[r] = reinterpret_cast<const char*>(statistics_.scale + std::min(r, rows_ - 1) * window_size_);
-      }
+      read_window();
     }
-    const int64_t to_shift = (statistics_.shift - statistics_.scale) * sizeof(float);
     for (int64_t j = 0; j < count; j += 4) {
       QL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        const int64_t offset = (first - window_first_ + j) * sizeof(float);
         U32 scale[4], shift[4];
-        load_transposed<16>(ClampedRows{scales_ + v * kLanes, offset}, scale);
-        load_transposed<16>(ClampedRows{scales_ + v * kLanes, offset + to_shift}, shift);
+        load_transposed<16>(
+            StridedRows{&window_[v * kLanes].scale[first - window_first_ + j], sizeof(Window)}, scale);
+        load_transposed<16>(
+            StridedRows{&window_[v * kLanes].shift[first - window_first_ + j], sizeof(Window)}, shift);
         QL_UNROLL for (int i = 0; i < 4; ++i) {
           panel.scale[j + i][v] = F32(scale[i]);
           panel.shift[j + i][v] = F32(shift[i]);
@@ -90,10 +105,11 @@ class PanelDecoder {
       }
     }
 
-    for (int v = 0; v < kPanelVectors; ++v) {
-      for (int unit_index = 0; unit_index < depth / (8 * kOctets); ++unit_index) {
+    const int64_t units = depth / (8 * kOctets);
+    for (int64_t v = 0; v < kPanelVectors; ++v) {
+      for (int64_t unit_index = 0; unit_index < units; ++unit_index) {
         if (ahead) {
-          const int64_t done = (v * (depth / (8 * kOctets)) + unit_index) * kLanes * kBytes;
+          const int64_t done = (v * units + unit_index) * kLanes * kBytes;
           QL_UNROLL for (int line = 0; line < kLanes * kBytes; line += kCacheLine) {
             prefetch(codes_[0], upcoming + done + line);
           }
@@ -101,7 +117,7 @@ class PanelDecoder {
         U32 words[4];
         load_transposed<kBytes>(ClampedRows{codes_ + v * kLanes, start + unit_index * kBytes}, words);
         QL_UNROLL for (int o = 0; o < kOctets; ++o) {
-          const int octet = unit_index * kOctets + o, j = octet >> octet_shift;
+          const int64_t octet = unit_index * kOctets + o, j = octet >> octet_shift;
           const U32 zero = zeros[j][v];
           if constexpr (kPairs) {
             U32 pairs[4];
@@ -127,7 +143,7 @@ class PanelDecoder {
   int64_t row_ = 0, end_span_ = 0, window_first_ = 0, window_size_ = 0;
   int rows_ = 0;
   const char* codes_[kPanelRows];
-  const char* scales_[kPanelRows];
+  Window window_[kPanelRows];
   Statistics statistics_;
 };
 

@@ -14,7 +14,7 @@ namespace {
 
 constexpr int kLanes = 4;
 constexpr int kTileTokens = 6;       // tokens in the tile kernel's registers
-constexpr int kRowsTogether = 2;     // weight rows that share each load of x in the row kernel
+constexpr int kStreams = 2;          // weight rows that the row kernel reads side by side
 constexpr bool kHasByteDot = false;  // whether `dot_planes` exists
 
 #include "vectors.h"

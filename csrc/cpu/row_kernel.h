@@ -2,11 +2,9 @@
 // stored: each lane holds consecutive codes, forms their dot product with x, and adds that, scaled, to a
 // float sum.
 
-// Weight rows in one task. Sums are kept as [token][kBlockRows].
-constexpr int kBlockRows = 32;
-
-// The hardware's prefetcher alone leaves half of the bandwidth unused.
-constexpr int64_t kPrefetchBytes = 4096;
+// One stream of addresses leaves a core far short of its bandwidth, so the rows of a task are read as
+// kStreams separate runs. They also share each load of x.
+constexpr int64_t kPrefetchBytes = 1024;
 
 // A codec says how a vector of codes is loaded and multiplied by its vectors of x.
 template <int kBits, int kFields, int kPlanes>
@@ -59,7 +57,7 @@ enum class Reach { kWholeVector, kSeveralLanes, kOneLane };
 class RowKernel {
  public:
   // Adds the products of rows `row .. row + rows` to sums[token][0 .. rows].
-  void run(const Decoder& decoder, const Prepared& x, int64_t row, int rows, float* sums) {
+  void run(const Decoder& decoder, const Prepared& x, int64_t row, int rows, SumRows sums) {
     const Task task{decoder, x, row, rows, sums};
     x.layout.method == Method::kRow16 ? choose_codec<true>(task) : choose_codec<false>(task);
   }
@@ -70,7 +68,7 @@ class RowKernel {
     const Prepared& x;
     int64_t row;
     int rows;
-    float* sums;
+    SumRows sums;
   };
 
   template <bool kNarrow>
@@ -106,95 +104,109 @@ class RowKernel {
   template <Reach kReach, class Codec>
   __attribute__((noinline)) void multiply(const Task& task, const Codec codec) {
     const Weight& w = task.decoder.weight;
-    const int64_t row_bytes = w.row_bytes(), spans = task.decoder.spans, stride = task.x.spans() + kLanes;
-    const int64_t vectors = ceil_div(row_bytes, Codec::kBytes);
+    const int64_t row_bytes = w.row_bytes(), vectors = ceil_div(row_bytes, Codec::kBytes);
     const int span_shift = __builtin_ctz(task.decoder.span);
     I32 index;
     for (int lane = 0; lane < kLanes; ++lane) index[lane] = lane * Codec::kLaneCodes >> span_shift;
-    const float unit = task.x.layout.method == Method::kRow16 ? task.decoder.integer_table.unit : 1;
+    const int64_t stride = task.x.spans() + kLanes;
+    float *factors = zeroed_factors(stride, task.decoder.spans), *offsets = factors + kStreams * stride;
 
-    // Each row's scale * step, then its offsets. Reads may run past a row's spans, into zeros.
-    float* factors = factors_.reserve(2 * kRowsTogether * stride);
-    if (stride != zeroed_stride_ || spans != zeroed_spans_)
-      std::fill_n(factors, 2 * kRowsTogether * stride, 0.0f);
-    zeroed_stride_ = stride, zeroed_spans_ = spans;
-    float* offsets = factors + kRowsTogether * stride;
-
-    // Statistics are read for as many rows as fit the first-level cache with ease.
-    const int batch = spans <= 32 ? kBlockRows : spans <= 128 ? 8 : kRowsTogether;
-    StatisticsPrefetcher upcoming(w, task.row + std::max<int64_t>(2 * batch, kPrefetchBytes / row_bytes),
-                                  kRowsTogether, 1);
-    for (int first = 0; first < task.rows; first += kRowsTogether) {
-      if (first % batch == 0)
-        statistics_.read(w, task.row + first, std::min(batch, task.rows - first), 0, spans);
-      upcoming.advance();
-      const int live = std::min(kRowsTogether, task.rows - first);
-      const char* codes = readable_rows(w, task.row + first, live, vectors * Codec::kBytes);
+    // Neighbouring rows share the coefficients of coded statistics, so those are taken side by side.
+    const int turns = ceil_div(task.rows, kStreams);
+    const int turn_rows = w.offsets == Offsets::kCoded ? kStreams : 1,
+              stream_rows = turn_rows == 1 ? turns : 1;
+    const int64_t turns_ahead = ceil_div(kPrefetchBytes, row_bytes);
+    for (int turn = 0; turn < turns; ++turn) {
+      // Near its end, a stream prefetches its counterpart in the next task.
+      const int64_t rows_ahead =
+          turns_ahead * turn_rows + (turn + turns_ahead < turns ? 0 : task.rows - turns * turn_rows);
+      int64_t rows[kStreams];
+      const char* codes[kStreams];
+      QL_UNROLL for (int s = 0; s < kStreams; ++s) {
+        rows[s] = task.row + std::min(turn * turn_rows + s * stream_rows, task.rows - 1);
+        codes[s] = w.qweight + rows[s] * row_bytes;
+        // Rows are read in whole vectors. What lies past one meets zeros in x, but must be ours to read.
+        if (vectors * Codec::kBytes > (w.out_features - rows[s]) * row_bytes) {
+          codes[s] = padded_copy(codes[s], row_bytes, last_rows_[s]);
+        }
+        Statistics::prefetch_row(w, rows[s] + rows_ahead);
+      }
 
       for (size_t slot = 0; slot < task.x.tokens.size(); ++slot) {
-        const float *steps = task.x.steps(slot), *x_sums = task.x.sums(slot);
-        F32 totals[kRowsTogether] = {};
-        QL_UNROLL for (int r = 0; r < kRowsTogether; ++r) {
-          const int64_t at = (first % batch + std::min(r, live - 1)) * spans;
-          const float *scale = statistics_.scale + at, *shift = statistics_.shift + at;
-          const bool needs_sums = task.x.layout.needs_sums, float_offsets = w.has_float_offsets();
-          for (int64_t j = 0; j < spans; j += kLanes) {
-            const F32 scales = load<F32>(scale + j);
-            if (!needs_sums) {
-              store(factors + r * stride + j, scales * load<F32>(steps + j) * unit);
-              continue;
-            }
-            store(factors + r * stride + j, scales * load<F32>(steps + j));
-            const F32 offset = float_offsets ? load<F32>(shift + j) : load<F32>(shift + j) * scales;
-            // Subtracting offsets lane by lane keeps the running sum small, as float32's bound needs.
-            if constexpr (Codec::kOffsetsByLane) {
-              store(offsets + r * stride + j, offset);
-            } else {
-              totals[r] -= offset * load<F32>(x_sums + j);
-            }
-          }
-        }
-
+        F32 totals[kStreams];
+        scale_steps<Codec::kOffsetsByLane>(task, slot, rows, factors, stride, offset_totals_);
+        QL_UNROLL for (int s = 0; s < kStreams; ++s) totals[s] = offset_totals_[s];
         const char* inputs = task.x.values(slot);
-        const int64_t ahead = kRowsTogether * row_bytes + kPrefetchBytes;
+        const float* x_sums = task.x.sums(slot);
         for (int64_t v = 0; v < vectors; ++v) {
-          QL_UNROLL for (int line = 0; line < kRowsTogether * Codec::kBytes; line += kCacheLine) {
-            prefetch(codes, ahead + v * kRowsTogether * Codec::kBytes + line);
-          }
           U32 x[Codec::kInputs];
           QL_UNROLL for (int i = 0; i < Codec::kInputs; ++i) {
             x[i] = load<U32>(inputs + (v * Codec::kInputs + i) * kVectorBytes);
           }
           const int64_t j = v * kLanes * Codec::kLaneCodes >> span_shift;
-          QL_UNROLL for (int r = 0; r < kRowsTogether; ++r) {
-            const F32 dot = codec.dot(codes + r * row_bytes + v * Codec::kBytes, x);
-            const F32 factor = per_lane<kReach>(factors + r * stride + j, index);
+          QL_UNROLL for (int s = 0; s < kStreams; ++s) {
+            prefetch(codes[s], rows_ahead * row_bytes + v * Codec::kBytes);
+            const F32 dot = codec.dot(codes[s] + v * Codec::kBytes, x);
+            const F32 factor = per_lane<kReach>(factors + s * stride + j, index);
             if constexpr (Codec::kOffsetsByLane) {
-              totals[r] += dot * factor -
-                           per_lane<kReach>(offsets + r * stride + j, index) * load<F32>(x_sums + v * kLanes);
+              totals[s] += dot * factor -
+                           per_lane<kReach>(offsets + s * stride + j, index) * load<F32>(x_sums + v * kLanes);
             } else {
-              totals[r] += dot * factor;
+              totals[s] += dot * factor;
             }
           }
         }
-        float* sums = task.sums + task.x.tokens[slot] * kBlockRows + first;
-        QL_UNROLL for (int r = 0; r < kRowsTogether; ++r) sums[r] += sum_lanes(totals[r]);
+        float* sums = task.sums.of(task.x.tokens[slot]);
+        QL_UNROLL for (int s = 0; s < kStreams; ++s) {
+          const int output = turn * turn_rows + s * stream_rows;
+          if (output < task.rows) sums[output] += sum_lanes(totals[s]);
+        }
       }
     }
   }
 
-  // The loop reads kRowsTogether rows, each in whole vectors; what lies past a row's end meets zeros in x. At
-  // the end of the matrix that memory is not ours, so the rows are copied.
-  const char* readable_rows(const Weight& w, int64_t row, int live, int64_t read_bytes) {
-    const int64_t row_bytes = w.row_bytes(), reach = (kRowsTogether - 1) * row_bytes + read_bytes;
-    const char* codes = w.qweight + row * row_bytes;
-    if (reach <= (w.out_features - row) * row_bytes) return codes;
-    std::memset(last_rows_.reserve(reach), 0, reach);
-    return static_cast<char*>(std::memcpy(last_rows_.data(), codes, live * row_bytes));
+  // Writes each row's scale * step to `factors`. Offsets either go into `totals` at once, or after the
+  // factors, to be subtracted lane by lane: that keeps the running sum small, as float32's bound needs.
+  template <bool kOffsetsByLane>
+  __attribute__((noinline)) void scale_steps(const Task& task, int slot, const int64_t (&rows)[kStreams],
+                                             float* factors, int64_t stride, F32 (&totals)[kStreams]) {
+    const Weight& w = task.decoder.weight;
+    const int64_t spans = task.decoder.spans;
+    const float *steps = task.x.steps(slot), *x_sums = task.x.sums(slot);
+    const bool is_table = w.table, float_offsets = w.has_float_offsets();
+    const float unit = task.x.layout.method == Method::kRow16 ? task.decoder.integer_table.unit : 1;
+    statistics_.visit(w, task.decoder.span, 0, spans, [&](auto read_row) __attribute__((always_inline)) {
+      for (int s = 0; s < kStreams; ++s) {
+        const auto read = read_row(rows[s]);
+        float *factor = factors + s * stride, *offsets = factor + kStreams * stride;
+        F32 total{};
+        for (int64_t j = 0; j < spans && is_table; j += kLanes)
+          store(factor + j, read(j).scale * load<F32>(steps + j) * unit);
+        for (int64_t j = 0; j < spans && !is_table; j += kLanes) {
+          const SpanVector stored = read(j);
+          store(factor + j, stored.scale * load<F32>(steps + j));
+          const F32 offset = float_offsets ? stored.shift : stored.shift * stored.scale;
+          if constexpr (kOffsetsByLane) {
+            store(offsets + j, offset);
+          } else {
+            total -= offset * load<F32>(x_sums + j);
+          }
+        }
+        totals[s] = total;
+      }
+    });
+  }
+
+  // The last vector of a row may reach past its spans, and must find zeros there.
+  float* zeroed_factors(int64_t stride, int64_t spans) {
+    float* factors = factors_.reserve(2 * kStreams * stride);
+    for (int s = 0; s < 2 * kStreams; ++s)
+      std::fill(factors + s * stride + spans, factors + (s + 1) * stride, 0.0f);
+    return factors;
   }
 
   Statistics statistics_;
   Buffer<float> factors_;
-  Buffer<char> last_rows_;
-  int64_t zeroed_stride_ = 0, zeroed_spans_ = 0;
+  Buffer<char> last_rows_[kStreams];
+  F32 offset_totals_[kStreams];
 };

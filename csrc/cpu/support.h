@@ -27,6 +27,22 @@ class Buffer {
   int64_t capacity_ = 0;
 };
 
+// A copy with a vector of zeros after it.
+__attribute__((noinline)) const char* padded_copy(const char* source, int64_t bytes, Buffer<char>& copy) {
+  std::memcpy(copy.reserve(bytes + kVectorBytes), source, bytes);
+  store(copy.data() + bytes, U32{});
+  return copy.data();
+}
+
+// Float32 sums for some outputs: those of a token start at first + token * stride.
+struct SumRows {
+  float* first;
+  int64_t stride;
+
+  float* of(int64_t token) const { return first + token * stride; }
+  SumRows from(int64_t output) const { return {first + output, stride}; }
+};
+
 // Rows for `load_transposed`, a fixed distance apart.
 struct StridedRows {
   const void* first;

@@ -1,12 +1,6 @@
 // The kernel for more than two tokens. A tile of tokens is broadcast against a panel, with the sums in
 // registers.
 
-// Where the sums of a panel go: row `token` starts at first + token * stride.
-struct SumRows {
-  float* first;
-  int64_t stride;
-};
-
 struct Tile {
   const U32 (*weights)[kPanelVectors];
   const Prepared& x;
@@ -32,7 +26,7 @@ void multiply_floats(const Tile& tile, int slot) {
     }
   }
   QL_UNROLL for (int t = 0; t < kTokens; ++t) {
-    float* sums = tile.sums.first + tile.x.tokens[slot + t] * tile.sums.stride;
+    float* sums = tile.sums.of(tile.x.tokens[slot + t]);
     QL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
       store(sums + v * kLanes, load<F32>(sums + v * kLanes) + totals[t][v]);
     }
@@ -51,8 +45,7 @@ void multiply_pairs(const Tile& tile, int slot) {
   const auto weights = tile.weights;
   const Panel& panel = *tile.statistics;
   float* sums[kTokens];
-  QL_UNROLL for (int t = 0; t < kTokens; ++t) sums[t] =
-      tile.sums.first + tile.x.tokens[slot + t] * tile.sums.stride;
+  QL_UNROLL for (int t = 0; t < kTokens; ++t) sums[t] = tile.sums.of(tile.x.tokens[slot + t]);
 
   for (int j = 0, first = 0; first < pairs; ++j) {
     U32 dots[kTokens][kPanelVectors] = {};
@@ -104,7 +97,7 @@ void multiply_panel(const Tile& tile) {
 class TileKernel {
  public:
   // Adds the products of rows `row .. row + rows` to sums[token][0 .. rows].
-  void run(const Decoder& decoder, const Prepared& x, int64_t row, int rows, float* sums) {
+  void run(const Decoder& decoder, const Prepared& x, int64_t row, int rows, SumRows sums) {
     x.layout.method == Method::kTile16 ? run<true>(decoder, x, row, rows, sums)
                                        : run<false>(decoder, x, row, rows, sums);
   }
@@ -115,24 +108,24 @@ class TileKernel {
       for (int64_t k = 0; k < matrix.columns; k += kPanelDepth) {
         const int depth = std::min<int64_t>(kPanelDepth, matrix.columns - k);
         load_dense_panel(matrix, row + first, std::min(kPanelRows, rows - first), k, depth, panel_);
-        multiply_panel<false>({panel_.values, x, k / kPanelDepth, depth, {sums.first + first, sums.stride}});
+        multiply_panel<false>({panel_.values, x, k / kPanelDepth, depth, sums.from(first)});
       }
     }
   }
 
  private:
   template <bool kPairs>
-  void run(const Decoder& decoder, const Prepared& x, int64_t row, int rows, float* sums) {
+  void run(const Decoder& decoder, const Prepared& x, int64_t row, int rows, SumRows sums) {
     const Weight& w = decoder.weight;
     for (int first = 0; first < rows; first += kPanelRows) {
       decoder_.start(decoder, row + first, std::min(kPanelRows, rows - first), w.width);
-      StatisticsPrefetcher upcoming(w, row + first + kPanelRows, kPanelRows, ceil_div(w.width, kPanelDepth));
       for (int64_t k = 0; k < w.width; k += kPanelDepth) {
         const int depth = std::min<int64_t>(kPanelDepth, w.width - k);
         decoder_.decode<kPairs>(k, depth, true, panel_);
-        upcoming.advance();
-        multiply_panel<kPairs>(
-            {panel_.values, x, k / kPanelDepth, depth, {sums + first, kBlockRows}, &panel_});
+        for (int64_t r = k * kPanelRows / w.width; r < (k + depth) * kPanelRows / w.width; ++r) {
+          Statistics::prefetch_row(w, row + first + kPanelRows + r);
+        }
+        multiply_panel<kPairs>({panel_.values, x, k / kPanelDepth, depth, sums.from(first), &panel_});
       }
     }
   }
