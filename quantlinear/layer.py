@@ -193,6 +193,12 @@ class QuantLinear(nn.Linear):
     ) -> None:
         """Load the packed tensors all together or not at all: each means nothing without the others."""
         tensors = {name: state_dict[prefix + name] for name in TENSOR_NAMES if prefix + name in state_dict}
+        if prefix + "weight" in state_dict and state_dict[prefix + "weight"].numel():
+            error_msgs.append(
+                f"{prefix}weight is a dense weight and cannot be loaded into a QuantLinear: "
+                "load it into an nn.Linear, and quantize that with QuantLinear.from_linear"
+            )
+            return
         if tensors:
             try:
                 format = self._saved_format(state_dict.get(prefix + "record"), tensors)

@@ -40,9 +40,12 @@ void run_on_threads(int workers, void (*work)(void*), void* context);
 
 }  // namespace ql::cpu
 
-#define QL_INLINE inline __attribute__((always_inline))
 #define QL_PRAGMA(text) _Pragma(#text)
+
+#ifndef QL_INLINE
+#define QL_INLINE inline __attribute__((always_inline))
 #define QL_UNROLL QL_PRAGMA(GCC unroll 32)
+#endif
 
 #if defined(__clang__)
 #define QL_BEGIN_TARGET(features) \

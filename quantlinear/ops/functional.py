@@ -8,7 +8,15 @@ from torch.nn import functional as F
 
 from quantlinear.kernels import Activation, Projection
 from quantlinear.ops.autograd import needs_gradient
-from quantlinear.ops.operands import PROJECTION_SLOTS, WEIGHT_SLOTS, Operands, flatten, read_weights, split
+from quantlinear.ops.operands import (
+    PROJECTION_SLOTS,
+    WEIGHT_SLOTS,
+    Operands,
+    check_features,
+    flatten,
+    read_weights,
+    split,
+)
 from quantlinear.weight import PackedWeight
 
 _differentiable = torch.ops.quantlinear.linear.default
@@ -60,6 +68,7 @@ def _call_in_float64(
     for weight, run, scale in zip(
         weights, split(operands, len(weights), PROJECTION_SLOTS), lora_scales, strict=True
     ):
+        check_features("x", x, weight, weight.format.in_features)
         bias, lora_a, lora_b = (None if tensor is None else tensor.double() for tensor in run[WEIGHT_SLOTS:])
         y = torch.cat([F.linear(x, slab.dequantize(x.dtype)) for _, slab in weight.slabs()], -1)
         if lora_a is not None and lora_b is not None:

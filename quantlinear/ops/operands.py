@@ -61,6 +61,10 @@ def read_projections(
 def check_activations(name: str, values: Tensor, weight: PackedWeight, features: int) -> None:
     if values.dtype not in FLOAT_DTYPES:
         raise ValueError(f"{name} must be float16, bfloat16 or float32, got {values.dtype}")
+    check_features(name, values, weight, features)
+
+
+def check_features(name: str, values: Tensor, weight: PackedWeight, features: int) -> None:
     if values.dim() == 0 or values.shape[-1] != features:
         raise ValueError(f"{name} must have {features} features in its last axis, got {list(values.shape)}")
     if values.device != weight.device:

@@ -1,0 +1,117 @@
+"""What is particular to the C++ kernels, on each instruction set that the machine runs."""
+
+import pytest
+import torch
+
+from quantlinear import ops
+from quantlinear.kernels import cpu, describe
+from quantlinear.weight import from_codes
+from tests.oracle import DTYPES, Recipe, assert_matches, generator, random_input, random_weight
+
+
+@pytest.fixture(params=cpu.paths(), autouse=True)
+def path(request):
+    with ops.use_backend(request.param):
+        yield request.param
+
+
+def test_the_forced_path_runs(path):
+    weight, _ = random_weight(Recipe(), 8, 128)
+    assert describe(weight, torch.bfloat16, 1) == f"{path} row int16"
+    assert describe(weight, torch.bfloat16, 64) == f"{path} tile int16"
+    assert describe(weight, torch.float32, 64) == f"{path} tile float32"
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("codebook", ["int", "nf4"])
+@pytest.mark.parametrize("rows", [1, 2, 9])
+def test_outliers_that_meet_zero_weights_cost_no_accuracy(dtype, codebook, rows):
+    """Rounding x to a step set by the outlier would leave nothing of the inputs that count."""
+    codes = torch.randint(16, (256, 256), generator=generator(0))
+    codes[:, 3] = 8 if codebook == "int" else 7
+    weight = from_codes(codes, torch.full((256, 2), 0.01), bits=4, group_size=128, codebook=codebook)
+    for outlier in (30, 300, 3000, 60000, 1e9):
+        x = random_input(rows, 256)
+        x[::2, 3] = min(outlier, torch.finfo(dtype).max)
+        x = x.to(dtype)
+        for y, expected in zip(
+            ops.linear(x, weight), x.double() @ weight.dequantize(torch.float64).T, strict=True
+        ):
+            assert_matches(y, expected)
+
+
+@pytest.mark.parametrize(("bits", "codebook"), [(2, "int"), (3, "int"), (4, "int"), (8, "int"), (4, "nf4")])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_integer_sums_do_not_overflow(bits, codebook, dtype):
+    codes = torch.full((256, 512), 2**bits - 1)
+    zeros = {"zero_points": torch.zeros(256, 1, dtype=torch.int32)} if codebook == "int" else {}
+    weight = from_codes(codes, torch.full((256, 1), 2.0**-bits), bits=bits, codebook=codebook, **zeros)
+    for value in (127 / 128, 255 / 256, -1.0, 253 / 256):
+        for rows in (1, 3):
+            x = torch.full((rows, 512), value, dtype=dtype)
+            assert_matches(ops.linear(x, weight), x.double() @ weight.dequantize(torch.float64).T)
+
+
+def test_a_table_that_integers_cannot_hold():
+    table = torch.cat((torch.tensor([1e4]), random_input(15)))
+    codes = torch.randint(1, 16, (256, 128), generator=generator(0))
+    weight = from_codes(codes, torch.ones(256, 1), bits=4, codebook="nf4", table=table)
+    for rows in (1, 3):
+        x = random_input(rows, 128, dtype=torch.float16)
+        assert_matches(ops.linear(x, weight), x.double() @ table.double()[codes].T)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_conversions_agree_with_torch(dtype):
+    """The bias passes through a layer of zeros, so it is only converted."""
+    every = torch.arange(-(2**15), 2**15).short().view(dtype)
+    finite = every[every.isfinite()].double().unique()
+    ties = ((finite[1:] + finite[:-1]) / 2).float()
+    wide = torch.cat(
+        (ties, ties.nextafter(0 * ties), ties.nextafter(2 * ties), torch.tensor([65520, 3.4e38, 1e-10]))
+    )
+    for bias, result in ((every, torch.float32), (torch.cat((wide, every.float())), dtype)):
+        weight = from_codes(torch.zeros(len(bias), 8).byte(), torch.zeros(len(bias), 1), bits=4)
+        y = ops.linear(torch.zeros(8, dtype=result), weight, bias)
+        torch.testing.assert_close(y, bias.to(result), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("activation", list(ops.Activation)[1:], ids=str)
+def test_activations_over_their_whole_range(activation):
+    gate = torch.cat((torch.linspace(-100, 100, 2001), torch.tensor([-1e30, 1e30, 1e-30, torch.nan])))
+    zeros = from_codes(torch.zeros(len(gate), 8).byte(), torch.zeros(len(gate), 1), bits=4)
+    projections = [ops.Projection(zeros, gate), ops.Projection(zeros, torch.ones_like(gate))]
+    (y,) = ops.fused_linear(torch.zeros(8), projections, activation)
+    torch.testing.assert_close(
+        y.double(), activation.apply(gate.double()), rtol=1e-6, atol=1e-7, equal_nan=True
+    )
+
+
+def test_results_do_not_depend_on_the_thread_count():
+    weight, _ = random_weight(Recipe(4, 32), 1000, 512)
+    threads, results = torch.get_num_threads(), []
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            inputs = [random_input(rows, 512).requires_grad_() for rows in (1, 50, 900)]
+            outputs = [ops.linear(x, weight) for x in inputs]
+            results.append([*outputs, *torch.autograd.grad(outputs, inputs, outputs)])
+    finally:
+        torch.set_num_threads(threads)
+    assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize("column", [128, -2, 2**31 - 1])
+def test_a_column_out_of_range_is_named(column):
+    weight, _ = random_weight(Recipe(4, 32, act_order=True), 8, 128)
+    weight.columns[5] = column
+    for call in (lambda: ops.linear(random_input(128), weight), lambda: ops.dequantize(weight)):
+        with pytest.raises(ValueError, match=f"columns must be from -1 to 127, found {column}"):
+            call()
+
+
+def test_a_missing_column_is_named():
+    weight, _ = random_weight(Recipe(4, 32, act_order=True), 8, 128)
+    weight.columns[weight.columns == 9] = -1
+    with pytest.raises(ValueError, match="columns lacks input 9"):
+        ops.dequantize(weight)

@@ -1,0 +1,28 @@
+"""The benchmark scripts run at toy sizes and write their rows. No time is asserted."""
+
+import csv
+import subprocess
+import sys
+from pathlib import Path
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+
+
+def run(script, options, folder):
+    output = folder / "rows.csv"
+    subprocess.run([sys.executable, BENCHMARKS / script, *options.split(), "--output", output], check=True)
+    with output.open() as file:
+        rows = list(csv.DictReader(file))
+    assert all(row["hardware"] and "torch=" in row["versions"] for row in rows)
+    return rows
+
+
+def test_linear(tmp_path):
+    names = ["int4-g128", "int2-g8-coded", "int3-channel-sym", "nf4-g64-actorder", "torch-int4", "dense"]
+    options = f"--shapes 256x128 --tokens 1 5 --rounds 2 --cold-mb 1 --contenders {' '.join(names)}"
+    rows = run("linear.py", options, tmp_path)
+    assert [(row["tokens"], row["contender"]) for row in rows] == [(m, name) for m in "15" for name in names]
+
+
+def test_call_cost(tmp_path):
+    assert {"nn.Linear_us", "QuantLinear_us"} < run("call_cost.py", "--rounds 2", tmp_path)[0].keys()
