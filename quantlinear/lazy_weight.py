@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 READ_ONLY = (
     "a QuantLinear's weight is packed and cannot be written: rounding would lose a small update. "
-    "Build a new layer with QuantLinear.from_linear, or keep the update beside it as a LoRA adapter"
+    "Keep the update beside it as a LoRA adapter, merge an adapter with "
+    'quantlinear.export(model, folder, format="dense"), or build a new layer with QuantLinear.from_linear'
 )
 
 

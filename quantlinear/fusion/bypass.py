@@ -32,7 +32,8 @@ def bypass(parent: Any, names: tuple[str, ...], x: Tensor, activation: int = 0) 
         memos = parent._fusion_memos
         memo = memos.get(names)
         if memo is not None and memo.holds(children):
-            return call(x, *memo.arguments, activation)
+            operands, formats, scales = memo.arguments
+            return call(x, operands, formats, scales, activation)
         memos.pop(names, None)
         last_hook, arguments = RemovableHandle.next_id, _arguments(children, names)
         if arguments is not None and all(t is None or type(t) is nn.Parameter for t in arguments[0]):

@@ -23,8 +23,12 @@ CHUNK_ROWS = 2048
 def variant(gpu: Gpu, call: Call) -> str | None:
     if call.operation == "dequantize":
         return None
-    has_fp32_results = call.dtype == torch.float32 or (gpu.platform == "cuda" and gpu.capability >= 80)
-    return "matmul" if has_fp32_results else None
+    return "matmul" if call.dtype == torch.float32 or has_float32_results(gpu) else None
+
+
+def has_float32_results(gpu: Gpu) -> bool:
+    """Whether `product` takes 16-bit matrices."""
+    return gpu.platform == "cuda" and gpu.capability >= 80
 
 
 def sums_in_fp32(dtype: torch.dtype) -> bool:
@@ -55,7 +59,7 @@ class Dense:
             for index, (grad, weight) in enumerate(zip(grads, weights, strict=True)):
                 matrix, unit = self._matrix(weight, grad.dtype)
                 for rows in _chunks(len(grad)):
-                    _finish(_product(grad[rows], matrix), unit, total[rows] if index else None, total[rows])
+                    _finish(product(grad[rows], matrix), unit, total[rows] if index else None, total[rows])
                 del matrix
         return total.to(first.dtype)
 
@@ -96,7 +100,7 @@ def _chunks(rows: int) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, rows, size))
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
+def product(left: Tensor, right: Tensor) -> Tensor:
     return left @ right if left.dtype == torch.float32 else torch.mm(left, right, out_dtype=torch.float32)
 
 
@@ -104,10 +108,10 @@ def _project(
     x: Tensor, matrix: Tensor, unit: Tensor | None, projection: Projection, out: Tensor | None = None
 ) -> Tensor:
     """One projection of x: into `out`, or as float32."""
-    sums = _product(x, matrix.T)
+    sums = product(x, matrix.T)
     _, bias, lora_a, lora_b, lora_scale = projection
     if lora_a is not None and lora_b is not None:
-        hidden = _product(x, lora_a.T) if lora_a.dtype == x.dtype else x.float() @ lora_a.float().T
+        hidden = product(x, lora_a.T) if lora_a.dtype == x.dtype else x.float() @ lora_a.float().T
         sums.addmm_(hidden if unit is None else hidden / unit, lora_b.float().T, alpha=lora_scale)
     return _finish(sums, unit, bias, sums if out is None else out)
 

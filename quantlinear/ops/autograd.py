@@ -4,16 +4,19 @@ Calls that need no gradient go straight to `linear_forward`, which keeps Python 
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from quantlinear.kernels import Activation
+from quantlinear.kernels.call import gpu_of
+from quantlinear.kernels.dense import has_float32_results, product
 from quantlinear.ops.operands import PROJECTION_SLOTS, WEIGHT_SLOTS, Operands, split
 from quantlinear.ops.registry import LINEAR_SCHEMA, library
 
 _ops = torch.ops.quantlinear
+_BIAS, _A, _B = range(WEIGHT_SLOTS, PROJECTION_SLOTS)
 
 
 class _Linear(torch.autograd.Function):
@@ -24,7 +27,7 @@ class _Linear(torch.autograd.Function):
         ctx: Any, x: Tensor, formats: Sequence[int], lora_scales: Sequence[float], *operands: Tensor | None
     ) -> tuple[Tensor, ...]:
         runs = split(operands, len(formats), PROJECTION_SLOTS)
-        trains_lora = any(factor is not None and factor.requires_grad for run in runs for factor in run[-2:])
+        trains_lora = any(factor is not None and factor.requires_grad for run in runs for factor in run[_A:])
         ctx.save_for_backward(x if trains_lora else None, *operands)
         ctx.formats, ctx.lora_scales = formats, lora_scales
         return tuple(_ops.linear_forward.default(x, operands, formats, lora_scales, Activation.NONE))
@@ -38,24 +41,66 @@ class _Linear(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             weights = [tensor for run in runs for tensor in run[:WEIGHT_SLOTS]]
             grad_x = _Transposed.apply(ctx.formats, weights, *grads)
-        grad_operands: list[Tensor | None] = []
-        for grad, run, need, scale in zip(grads, runs, needs, ctx.lora_scales, strict=True):
-            bias, lora_a, lora_b = run[WEIGHT_SLOTS:]
-            needs_bias, needs_a, needs_b = need[WEIGHT_SLOTS:]
-            rows = grad.reshape(-1, grad.shape[-1])
-            grad_bias = rows.sum(0, dtype=torch.float32).to(bias.dtype) if needs_bias else None
-            grad_a = grad_b = None
-            if lora_a is not None:
-                rows = rows.to(lora_a.dtype)
-                grad_hidden = rows @ lora_b.to(rows.dtype) * scale
-                if grad_x is not None:
-                    grad_x = (grad_x + (grad_hidden @ lora_a).view(grad_x.shape)).to(grad.dtype)
-                if needs_a or needs_b:
-                    inputs = x.reshape(-1, x.shape[-1]).to(rows.dtype)
-                    grad_a = grad_hidden.T @ inputs if needs_a else None
-                    grad_b = rows.T @ (inputs @ lora_a.T * scale) if needs_b else None
-            grad_operands += [*[None] * WEIGHT_SLOTS, grad_bias, grad_a, grad_b]
+        grad_operands: list[Tensor | None] = [None] * len(operands)
+        rows = [grad.reshape(-1, grad.shape[-1]) for grad in grads]
+        for index, (run, need) in enumerate(zip(runs, needs, strict=True)):
+            if need[_BIAS]:
+                total = rows[index].sum(0, dtype=torch.float32)
+                grad_operands[index * PROJECTION_SLOTS + _BIAS] = total.to(run[_BIAS].dtype)
+        if adapted := [index for index, run in enumerate(runs) if run[_A] is not None]:
+            loras = [_Lora(rows[i], runs[i][_A], runs[i][_B], ctx.lora_scales[i]) for i in adapted]
+            with torch._C._DisableAutocast():
+                grad_x, grad_factors = _lora_backward(x, grad_x, loras)
+            for index, pair in zip(adapted, grad_factors, strict=False):
+                grad_operands[index * PROJECTION_SLOTS + _A : (index + 1) * PROJECTION_SLOTS] = pair
         return grad_x, None, None, *grad_operands
+
+
+class _Lora(NamedTuple):
+    grad: Tensor  # of the projection's result, as a matrix
+    a: Tensor
+    b: Tensor
+    scale: float
+
+
+def _lora_backward(
+    x: Tensor | None, grad_x: Tensor | None, loras: Sequence[_Lora]
+) -> tuple[Tensor | None, list[tuple[Tensor, Tensor]]]:
+    """dX with the adapters' share added and, if x was kept, the gradient of each A and B.
+
+    The A factors are stacked, so that x and dX are each passed over once for a whole group.
+    """
+    dtype = loras[0].grad.dtype
+    factors = [factor for lora in loras for factor in (lora.a, lora.b)]
+    # A product with a float32 result has no derivative of its own, and CPUs are quickest in float32.
+    if torch.is_grad_enabled() or not _has_tensor_cores(factors[0]) or any(f.dtype != dtype for f in factors):
+        dtype = torch.float32
+    ranks = [len(lora.a) for lora in loras]
+    stacked = _joined([lora.a.to(dtype) for lora in loras], 0)
+    inputs = None if x is None else x.reshape(-1, x.shape[-1]).to(dtype)
+    hidden = None if inputs is None else product(inputs, stacked.T).to(dtype).split(ranks, 1)
+    grads_hidden, grads_b = [], []
+    for index, (grad, _, b, scale) in enumerate(loras):
+        grad = grad.to(dtype)
+        grads_hidden.append(product(grad, b.to(dtype)) * scale)
+        if hidden is not None:
+            grads_b.append(product(grad.T, hidden[index]) * scale)
+    grad_hidden = _joined(grads_hidden, 1).to(dtype)
+    if grad_x is not None:
+        total = grad_x.reshape(-1, grad_x.shape[-1]).to(dtype).addmm_(grad_hidden, stacked)
+        grad_x = total.to(grad_x.dtype).view(grad_x.shape)
+    if inputs is None:
+        return grad_x, []
+    # Autograd rounds these to the factors' dtypes.
+    return grad_x, list(zip(product(grad_hidden.T, inputs).split(ranks), grads_b, strict=True))
+
+
+def _joined(parts: list[Tensor], axis: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
+
+
+def _has_tensor_cores(tensor: Tensor) -> bool:
+    return tensor.is_cuda and has_float32_results(gpu_of(tensor.device))
 
 
 class _Transposed(torch.autograd.Function):
@@ -84,6 +129,12 @@ def _linear(
 ) -> list[Tensor]:
     if not needs_gradient(x, operands):
         return _ops.linear_forward.default(x, operands, formats, lora_scales, activation)
+    if _has_tensor_cores(x) and torch.is_autocast_enabled("cuda"):
+        # As autocast does to PEFT's factors. In float32, they would cost more than the packed product.
+        operands = [
+            tensor.to(x.dtype) if tensor is not None and slot % PROJECTION_SLOTS >= _A else tensor
+            for slot, tensor in enumerate(operands)
+        ]
     outputs = _Linear.apply(x, formats, lora_scales, *operands)
     if activation == Activation.NONE:
         return list(outputs)
