@@ -10,6 +10,7 @@ from quantlinear.layer import QuantLinear
 from quantlinear.model.explain import explain
 
 if TYPE_CHECKING:
+    from quantlinear.hf.export import export
     from quantlinear.hf.load import load
     from quantlinear.lora import inject_lora
     from quantlinear.model.quantize import quantize
@@ -18,6 +19,7 @@ __all__ = [
     "QuantConfig",
     "QuantLinear",
     "explain",
+    "export",
     "fuse",
     "inject_lora",
     "load",
@@ -29,6 +31,7 @@ __all__ = [
 # These need more than torch. transformers and PEFT take seconds to import, so each loads on first use.
 _LAZY = {
     "inject_lora": "quantlinear.lora",
+    "export": "quantlinear.hf.export",
     "load": "quantlinear.hf.load",
     "quantize": "quantlinear.model.quantize",
 }

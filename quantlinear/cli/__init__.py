@@ -9,7 +9,11 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-COMMANDS = ("generate",)
+COMMANDS = (
+    "generate",
+    "export",
+    "check",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

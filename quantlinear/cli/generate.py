@@ -34,7 +34,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     config = options.quant_config(arguments)
-    from quantlinear.hf.generate import Sampling, encode_prompt, load_tokenizer, stream_answer
+    from quantlinear.hf.generate import Sampling, encode_prompt, stream_answer
+    from quantlinear.hf.tokenizer import load_tokenizer
 
     sampling = Sampling(**options.given(arguments, *(field.name for field in fields(Sampling))))
     if arguments.tokenizer:

@@ -42,6 +42,10 @@ class Checkpoint:
     def add_native(self, name: str) -> None:
         """Check a layer that is in our format already, all but its codes, of which any value is valid."""
         with naming(name):
+            self._require(name, ["record"])
+            # Saving leaves an empty `weight` in some layers.
+            if (weight := self.tensors.get(f"{name}.weight")) and weight.shape != (0,):
+                raise ValueError(f"{name}.weight is left over beside the packed tensors")
             format = WeightFormat.from_record(self.tensors[f"{name}.record"].read())
             self._require(name, format.tensor_specs())
             parts = {part: self.tensors.get(f"{name}.{part}") for part in TENSOR_NAMES}

@@ -16,7 +16,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-_SAFETENSORS_DTYPES = {
+SAFETENSORS_DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
     **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
     **{"U8": torch.uint8, "BOOL": torch.bool},
@@ -76,7 +76,7 @@ def _open_safetensors(path: Path) -> dict[str, StoredTensor]:
     tensors = {}
     for key in file.keys():
         part = file.get_slice(key)
-        dtype = _SAFETENSORS_DTYPES.get(part.get_dtype())
+        dtype = SAFETENSORS_DTYPES.get(part.get_dtype())
         if dtype is None:
             raise ValueError(
                 f"{path} holds {key} as {part.get_dtype()}, a type that quantlinear does not read"
@@ -122,7 +122,8 @@ def _is_plain_zip(path: Path) -> bool:
 def _read_storage(path: Path, key: str, meta: Tensor) -> Tensor:
     axes = zip(meta.shape, meta.stride(), strict=True)
     span = 1 + sum((size - 1) * stride for size, stride in axes) if meta.numel() else 0
-    start = meta.untyped_storage()._checkpoint_offset + meta.storage_offset() * meta.itemsize  # type: ignore[attr-defined]
+    storage: Any = meta.untyped_storage()
+    start = storage._checkpoint_offset + meta.storage_offset() * meta.itemsize
     if start + span * meta.itemsize > path.stat().st_size:
         raise ValueError(f"{path} is cut off inside {key}")
     values = torch.empty(span, dtype=meta.dtype, device="cpu")

@@ -1,10 +1,17 @@
 """GPTQ's tensors: `qweight [K*b/32, N]`, `qzeros [G, N*b/32]`, `scales [G, N]` and `g_idx [K]`."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from quantlinear.weight import PackedWeight, from_words, unpack_codes
+from quantlinear.weight import PackedWeight, from_words, pack_codes, unpack_codes
 from quantlinear.weight.format import check_codebook
+
+# From `qzeros`, the bit width and the number of outputs to the zero points `[G, N]`.
+ZeroPointDecoder = Callable[[Tensor, int, int], Tensor]
+
+_OLD_3_BIT_ONES = (0x24924924, 0x92492492, 0x49249249)
 
 
 def from_gptq(
@@ -23,9 +30,24 @@ def from_gptq(
     `in_features` is needed when the last word of `qweight` is part-filled, and `group_size` when the last
     group is short; `g_idx` settles both.
     """
-    check_codebook(bits, "int")
     if version not in (1, 2):
         raise ValueError(f"version must be 1 or 2, got {version!r}")
+    decode = unpack_codes if version == 2 else minus_one
+    return from_gptq_layout(qweight, qzeros, scales, g_idx, bits, decode, group_size, in_features)
+
+
+def from_gptq_layout(
+    qweight: Tensor,
+    qzeros: Tensor,
+    scales: Tensor,
+    g_idx: Tensor | None,
+    bits: int,
+    decode: ZeroPointDecoder,
+    group_size: int | None = None,
+    in_features: int | None = None,
+) -> PackedWeight:
+    """Many writers share these tensors, and differ only in how they store zero points."""
+    check_codebook(bits, "int")
     for name, tensor in (("qweight", qweight), ("qzeros", qzeros)):
         if tensor.dim() != 2 or tensor.dtype != torch.int32:
             raise ValueError(f"{name} must be an int32 matrix, got {list(tensor.shape)} {tensor.dtype}")
@@ -40,7 +62,7 @@ def from_gptq(
         in_features = qweight.shape[0] * 32 // bits if g_idx is None else g_idx.numel()
     if group_size is None:
         group_size = -1 if g_idx is not None else _infer_group_size(in_features, groups)
-    zero_points = _zero_points(qzeros, bits, version, out_features)
+    zero_points = decode(qzeros, bits, out_features)
     symmetric = bool((zero_points == 1 << bits - 1).all())
     return from_words(
         qweight.T,
@@ -51,6 +73,12 @@ def from_gptq(
         g_idx=g_idx,
         zero_points=None if symmetric else zero_points.T,
     )
+
+
+def check_groups_used(g_idx: Tensor | None, groups: int) -> None:
+    """Some writers' modules start with a `g_idx` of zeros, which a careless conversion leaves in place."""
+    if g_idx is not None and (used := len(g_idx.unique())) < groups:
+        raise ValueError(f"g_idx uses only {used} of the {groups} groups that have scales")
 
 
 def _infer_group_size(in_features: int, groups: int) -> int:
@@ -69,11 +97,25 @@ def _infer_group_size(in_features: int, groups: int) -> int:
     return sizes.pop()
 
 
-def _zero_points(qzeros: Tensor, bits: int, version: int, out_features: int) -> Tensor:
-    if version == 2:
-        return unpack_codes(qzeros, bits, out_features)
-    if bits == 3:
-        return (unpack_codes(qzeros, bits, out_features) + 1) & 7
-    # gptqmodel subtracts the ones from a whole word, so a zero point of 0 borrows from its neighbour.
-    ones = 0xFFFFFFFF // ((1 << bits) - 1)
-    return unpack_codes((qzeros.long() + ones).int(), bits, out_features)
+def minus_one(
+    qzeros: Tensor, bits: int, count: int, subtracted_bits: int | None = None, whole_words: bool = False
+) -> Tensor:
+    """Version 1 as gptqmodel writes it: the ones come off a whole word, so a 0 borrows from its neighbour.
+
+    At 3 bits each field wraps alone. The other arguments undo two faults of old releases: taking off the
+    ones of another width, and at 3 bits taking constants off whole words that are not one in each field.
+    """
+    width, words = subtracted_bits or bits, qzeros.shape[1]
+    if width != 3:
+        restored = qzeros.long() + 0xFFFFFFFF // ((1 << width) - 1)
+    elif whole_words:
+        restored = qzeros.long() + qzeros.new_tensor(_OLD_3_BIT_ONES, dtype=torch.int64).repeat(words)[:words]
+    else:
+        fields = unpack_codes(qzeros, 3, -(-words * 32 // 3))
+        restored = pack_codes((fields + 1) & 7, 3)[:, :words]
+    return unpack_codes(restored.int(), bits, count)
+
+
+def minus_one_unwrapped(qzeros: Tensor, bits: int, count: int) -> Tensor:
+    """As alpaca_lora_4bit and GreenBitAI read it: from 1 to 2^bits."""
+    return unpack_codes(qzeros, bits, count).to(torch.int16) + 1

@@ -1,5 +1,6 @@
 """Refuse a load that transformers would only warn of, or not notice."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
+
+# Rotary tables and causal masks, which follow from the config and which transformers once saved.
+_OLD_BUFFERS = re.compile(r"\.(inv_freq|cos_cached|sin_cached|masked_bias|attn\.bias|attention\.bias)$")
 
 
 class Audit:
@@ -36,7 +40,7 @@ class Audit:
 
     def _run(self, report: Any) -> None:
         del vars(self._model)["mark_tied_weights_as_initialized"]
-        report.unexpected_keys -= self.spare
+        report.unexpected_keys -= self.spare | set(filter(_OLD_BUFFERS.search, report.unexpected_keys))
         if fault := self.refusal or self._wrong_tensor(report) or self._wrong_keys(report):
             # On its way out transformers would print a long table, and raise its own error over this one.
             for entries in (report.missing_keys, report.unexpected_keys, report.mismatched_keys):
@@ -49,13 +53,11 @@ class Audit:
         # transformers 5.17 accepts any shape into a quantized model.
         mismatched = {key: shape for key, shape, _ in report.mismatched_keys}
         for key, tensor in self._model.state_dict().items():
-            shape, dtype = self._expected[key]
+            shape, _ = self._expected[key]
             if (found := mismatched.get(key, tensor.shape)) != shape:
                 return (
                     f"{key} has shape {list(found)} in the checkpoint, but config.json asks for {list(shape)}"
                 )
-            if tensor.dtype != dtype and dtype.is_floating_point and not tensor.is_floating_point():
-                return f"{key} is {tensor.dtype} in the checkpoint, without the tensors that would decode it"
         return None
 
     def _wrong_keys(self, report: Any) -> str | None:

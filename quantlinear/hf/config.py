@@ -9,9 +9,10 @@ from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from quantlinear.formats.checkpoint import PackedLayer
+from quantlinear.formats.settings import NATIVE
 from quantlinear.weight.format import FORMAT_VERSION
 
-METHOD = "quantlinear"
+METHOD = NATIVE
 
 
 class LoadPlan(dict[str, PackedLayer]):

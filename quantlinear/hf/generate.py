@@ -1,16 +1,14 @@
 """Answer one prompt as a stream of text, and measure how it went."""
 
-import os
 import time
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer, PreTrainedModel, TextStreamer
+from transformers import PreTrainedModel, TextStreamer
 
 from quantlinear.hf.compiling import compile_arguments
-from quantlinear.hf.source import model_config, open_source
 from quantlinear.model.explain import explain
 
 
@@ -69,19 +67,6 @@ class Statistics:
             f"memory:  {self.weight_bytes / 2**20:,.1f} MiB of weights on {self.device}\n"
             f"kernel:  {', '.join(self.kernels) or 'torch (no layer is quantized)'}"
         )
-
-
-def load_tokenizer(name_or_path: str | os.PathLike[str], **hub_options: Any) -> Any:
-    source = open_source(name_or_path, **hub_options)
-    config, _ = model_config(source, source.read("config.json") or {})
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(source.name, config=config, **source.options)
-    except (OSError, ValueError, TypeError) as error:
-        raise ValueError(f"{source.name} has no tokenizer that loads: {error}") from None
-    # Without its files, transformers may make up a tokenizer that knows the special tokens alone.
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-        raise ValueError(f"{source.name} has no tokenizer files")
-    return tokenizer
 
 
 def encode_prompt(tokenizer: Any, prompt: str, system: str | None = None, chat: bool = True) -> Tensor:

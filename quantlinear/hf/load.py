@@ -11,8 +11,9 @@ from transformers import PreTrainedModel
 from quantlinear import fusion
 from quantlinear.config import QuantConfig
 from quantlinear.formats.files import StoredTensor
-from quantlinear.formats.reading import read_checkpoint, read_settings
-from quantlinear.hf.config import METHOD, check_version, planned
+from quantlinear.formats.reading import read_checkpoint
+from quantlinear.formats.settings import NATIVE, read_settings
+from quantlinear.hf.config import check_version, planned
 from quantlinear.hf.source import (
     HUB_OPTIONS,
     generation_config,
@@ -42,7 +43,7 @@ def load(
     if content is None:
         raise FileNotFoundError(f"{source.name} has no config.json")
     settings = read_settings(source.folder.path, content)
-    if settings.get("quant_method") == METHOD:
+    if settings.get("quant_method") == NATIVE:
         check_version(settings.get("format_version"))
     checkpoint = read_checkpoint(source.folder, settings, source.weight_file)
     if quantize and checkpoint.layers:
@@ -73,6 +74,7 @@ def load(
         **kwargs,
     )
     model = loaded[0] if kwargs.get("output_loading_info") else loaded
+    model.config._commit_hash = source.commit
     model.name_or_path = model.config.name_or_path = source.name
     if fuse:
         fusion.fuse(model)

@@ -28,6 +28,7 @@ class Source:
     folder: Folder
     weight_file: Path | None = None  # where the user named one
     options: dict[str, Any] = field(default_factory=dict)
+    commit: str | None = None  # on the hub
 
     def read(self, file_name: str) -> dict[str, Any] | None:
         path = self.folder.path / file_name
@@ -41,7 +42,7 @@ def open_source(name_or_path: str | os.PathLike[str], **options: Any) -> Source:
     if path.is_file():
         return Source(str(path.parent), Folder(path.parent), path)
     if name and path.is_dir():
-        return Source(str(path), Folder(path / subfolder), options=options)
+        return Source(str(path / subfolder), Folder(path / subfolder))
     try:
         validate_repo_id(name)
     except HFValidationError:
@@ -57,7 +58,7 @@ def open_source(name_or_path: str | os.PathLike[str], **options: Any) -> Source:
 
     root = download(["*config.json"])
     hub["revision"] = root.name  # the commit, so that all files are of one state
-    return Source(name, Folder(root / prefix, download), options={**options, "revision": root.name})
+    return Source(name, Folder(root / prefix, download), None, {**options, "revision": root.name}, root.name)
 
 
 def model_config(
@@ -87,7 +88,7 @@ def model_class(source: Source, config: PreTrainedConfig, trust_remote_code: boo
         found = get_class_from_dynamic_module(remote, source.name, **source.options)
         found.register_for_auto_class("AutoModelForCausalLM")  # type: ignore[attr-defined]
         return add_generation_mixin_to_remote_model(found)
-    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     for name in config.architectures or ():
         named = getattr(transformers, name, None)
         if isinstance(named, type) and issubclass(named, PreTrainedModel):

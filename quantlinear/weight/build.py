@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from quantlinear.weight.arrangement import arrange, contiguous_groups
-from quantlinear.weight.codes import pack_codes, unpack_codes
+from quantlinear.weight.codes import pack_codes, swap_fields_, unpack_codes
 from quantlinear.weight.format import (
     FLOAT_DTYPES,
     TABLES,
@@ -15,7 +15,7 @@ from quantlinear.weight.format import (
     check_codebook,
     check_features,
 )
-from quantlinear.weight.packed import PackedWeight, check_range, row_slabs
+from quantlinear.weight.packed import SLAB_WEIGHTS, PackedWeight, check_range, row_slabs
 
 
 def from_codes(codes: Tensor, scales: Tensor, *, bits: int, **description: object) -> PackedWeight:
@@ -166,11 +166,34 @@ def _stored_statistics(
 
 def _stored_words(words: Tensor, format: WeightFormat, columns: Tensor | None) -> Tensor:
     shape, _ = format.tensor_specs()["qweight"]
+    if words.is_meta:
+        return words.new_empty(shape)
     if columns is None:
-        return (words if words.shape == shape else F.pad(words, (0, shape[1] - words.shape[1]))).contiguous()
+        words = words.contiguous()  # the one copy that torch transposes in blocks
+        return words if words.shape == shape else F.pad(words, (0, shape[1] - words.shape[1]))
     stored = words.new_empty(shape)
     sources = columns.clamp(min=0)  # padding meets zeros in x, so any code will do
-    for start, stop in row_slabs(format.out_features, format.width):
-        codes = unpack_codes(words[start:stop], format.bits)
-        stored[start:stop] = pack_codes(codes.index_select(1, sources), format.bits)
+    done = 0 if 32 % format.bits else _gather_packed(stored, words, sources, format.bits)
+    for start, stop in row_slabs(format.out_features - done, format.width):
+        rows = slice(done + start, done + stop)
+        stored[rows] = pack_codes(
+            unpack_codes(words[rows], format.bits).index_select(1, sources), format.bits
+        )
     return stored
+
+
+def _gather_packed(stored: Tensor, words: Tensor, sources: Tensor, bits: int) -> int:
+    """Reorder the columns of as many rows as fill whole words, and return how many those are.
+
+    With the outputs packed instead of the inputs, a column is a run of words, which moves as one block.
+    """
+    fields, count = 32 // bits, words.shape[1]
+    blocks = (sources % fields * count + sources // fields).view(-1, fields).T.flatten()
+    rows = len(words) // fields * fields
+    step = fields * max(32, min(128, SLAB_WEIGHTS // len(sources)))  # long runs, but a slab in cache
+    for start in range(0, rows, step):
+        slab = words[start : min(start + step, rows)].unflatten(0, (fields, -1)).mT
+        by_column = swap_fields_(slab.clone(memory_format=torch.contiguous_format), bits).flatten(0, 1)
+        gathered = swap_fields_(by_column.index_select(0, blocks).unflatten(0, (fields, -1)), bits)
+        stored[start : min(start + step, rows)].unflatten(0, (fields, -1)).copy_(gathered.mT)
+    return rows

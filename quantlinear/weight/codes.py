@@ -8,7 +8,8 @@ from torch.nn import functional as F
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
     """uint8 `[..., n]` to int32 `[..., ceil(n * bits / 32)]`. Codes must be below 2^bits."""
     count = codes.shape[-1]
-    codes = F.pad(codes, (0, -count % 32)).contiguous()
+    codes = F.pad(codes, (0, -count % 32))
+    codes = codes.contiguous().flatten().view(codes.shape)  # an axis of length 1 may have had any stride
     if bits == 3:
         # Eight codes make three bytes; a uint8 shift drops the bits that belong to the next byte.
         c = codes.unflatten(-1, (-1, 8)).unbind(-1)
@@ -43,3 +44,19 @@ def unpack_codes(words: Tensor, bits: int, count: int | None = None) -> Tensor:
         wide = stream.to(torch.int16)
         stream = ((wide | wide << 8 - filled) & ((1 << filled) - 1) * 0x0101).view(torch.uint8)
     return stream[..., :count]
+
+
+def swap_fields_(words: Tensor, bits: int) -> Tensor:
+    """In place, swap field i of `words[j]` with field j of `words[i]`, for int32 `[32 / bits, ...]`.
+
+    That changes which axis of a matrix is packed, without unpacking it. It is its own inverse.
+    """
+    span = len(words) // 2
+    while span:
+        shift = span * bits
+        low, high = words.unflatten(0, (-1, 2, span)).unbind(1)
+        differences = (low >> shift).bitwise_xor_(high).bitwise_and_(0xFFFFFFFF // ((1 << shift) + 1))
+        high.bitwise_xor_(differences)
+        low.bitwise_xor_(differences.bitwise_left_shift_(shift))
+        span //= 2
+    return words

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import psutil
 import pytest
@@ -21,7 +22,7 @@ UP = "model.layers.1.mlp.up_proj"
 @pytest.fixture(params=["load", "from_pretrained"])
 def load(request):
     if request.param == "load":
-        return ql.load
+        return partial(ql.load, fuse=False)
     return lambda path, config, **kwargs: AutoModelForCausalLM.from_pretrained(
         path, quantization_config=config, **kwargs
     )

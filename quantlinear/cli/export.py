@@ -1,0 +1,36 @@
+"""Write a model for other libraries, or in quantlinear's own format."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+import torch
+
+import quantlinear
+from quantlinear.cli import options
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_model(parser)
+    output = parser.add_mutually_exclusive_group(required=True)
+    output.add_argument("folder", nargs="?", type=Path, help="a new or empty folder")
+    output.add_argument("--output", type=Path, metavar="FOLDER", help="the same, as an option")
+    parser.add_argument(
+        "--format",
+        type=str.lower,
+        choices=("gptq", "dense", "quantlinear"),
+        default="gptq",
+        help="for gptqmodel (the default), for transformers alone, or for quantlinear",
+    )
+    parser.add_argument("--dtype", choices=options.DTYPES, help="of a dense export (default: float32)")
+    options.add_quantization(parser)
+
+
+def run(arguments: Namespace) -> None:
+    from quantlinear.formats.writing import check_unused
+
+    folder = arguments.folder or arguments.output
+    check_unused(folder)
+    config = options.quant_config(arguments)
+    model = quantlinear.load(arguments.model, config, **options.given(arguments, "revision"))
+    dtype = arguments.dtype and getattr(torch, arguments.dtype)
+    quantlinear.export(model, folder, arguments.format, dtype=dtype)

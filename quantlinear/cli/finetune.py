@@ -1,0 +1,66 @@
+"""Train a LoRA adapter on text or conversations."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from dataclasses import fields
+from pathlib import Path
+
+import torch
+
+import quantlinear
+from quantlinear.cli import options
+from quantlinear.lora.settings import Settings
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_model(parser)
+    parser.add_argument(
+        "data", type=Path, help='plain text, or a .jsonl file of "text" or "messages" records'
+    )
+    parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint in DIR, if any")
+    parser.add_argument("--tokenizer", help="hub name or folder, for a model that comes without one")
+    options.add_placement(parser)
+    options.add_quantization(parser)
+    group = parser.add_argument_group("training")
+    for option in fields(Settings):
+        described = f"{option.metadata['help']} (default: {option.default})"
+        group.add_argument(f"--{option.name.replace('_', '-')}", type=type(option.default), help=described)
+    group.add_argument(
+        "--target",
+        action="append",
+        metavar="MODULE",
+        help="adapt only these; repeatable (default: all linear)",
+    )
+    group.add_argument("--no-checkpointing", action="store_true", help="keep activations: faster, and larger")
+
+
+def run(arguments: Namespace) -> None:
+    config = options.quant_config(arguments)
+    settings = Settings(**options.given(arguments, *(option.name for option in fields(Settings))))
+    from quantlinear.hf.tokenizer import load_tokenizer
+    from quantlinear.lora.data import read_documents
+    from quantlinear.lora.finetune import check_output, describe_run, finetune
+
+    revision = {} if arguments.tokenizer else options.given(arguments, "revision")
+    documents = read_documents(
+        arguments.data, load_tokenizer(arguments.tokenizer or arguments.model, **revision)
+    )
+    name = os.path.abspath(arguments.model) if os.path.exists(arguments.model) else arguments.model
+    loading = options.load_options(arguments)
+    if arguments.device.type == "cpu" if arguments.device else not torch.cuda.is_available():
+        # Most CPUs multiply 16-bit matrices many times slower, and nothing scales a float16 loss there.
+        loading.setdefault("dtype", "float32")
+    identity = {"model": name, "revision": arguments.revision, "quantization": config and vars(config)}
+    described = describe_run(settings, documents, **identity, target=arguments.target)
+    check_output(arguments.output, described, arguments.resume)
+    model = quantlinear.load(name, config, **loading)
+    finetune(
+        model,
+        documents,
+        arguments.output,
+        settings,
+        described,
+        arguments.target,
+        not arguments.no_checkpointing,
+    )

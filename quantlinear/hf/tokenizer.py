@@ -1,0 +1,48 @@
+"""A model's tokenizer: its files, and loading it."""
+
+import codecs
+import os
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from quantlinear.hf.source import Source, model_config, open_source
+
+_FILES = (
+    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab*", "merges.txt", "bpe.codes"),
+    *("*.model", "*.spm", "*.tiktoken", "tekken.json", "chat_template.*", "*processor_config.json"),
+    "tokenization_*.py",
+)
+_TEMPLATES = "additional_chat_templates"
+
+
+def copy_tokenizer(source: Source, target: Path) -> None:
+    """Copy whatever tokenizer files the source has, without the byte-order marks that stop transformers."""
+    root = source.folder.path
+    for file in (*source.folder.find(*_FILES), *sorted(root.glob(f"{_TEMPLATES}/*.jinja"))):
+        copy = target / file.relative_to(root)
+        copy.parent.mkdir(exist_ok=True)
+        copy.write_bytes(file.read_bytes().removeprefix(codecs.BOM_UTF8))
+
+
+def load_tokenizer(name_or_path: str | os.PathLike[str], **hub_options: Any) -> Any:
+    source = open_source(name_or_path, **hub_options)
+    content = source.read("config.json")
+    config = model_config(source, content)[0] if content else None
+    absent = ValueError(f"{source.name} has no tokenizer files: name a model that has them as the tokenizer")
+    with TemporaryDirectory() as clean:
+        copy_tokenizer(source, Path(clean))
+        if not os.listdir(clean):
+            raise absent
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(clean, config=config, trust_remote_code=False)
+        except Exception as error:  # tokenizers raises the base class
+            cause = str(error).replace(clean, source.name)
+            raise ValueError(f"the tokenizer of {source.name} does not load: {cause}") from None
+    # Without a vocabulary, transformers makes up a tokenizer that knows the special tokens alone.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        raise absent
+    tokenizer.name_or_path = source.name
+    return tokenizer
