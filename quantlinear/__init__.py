@@ -10,9 +10,10 @@ from quantlinear.layer import QuantLinear
 from quantlinear.model.explain import explain
 
 if TYPE_CHECKING:
-    from quantlinear.hf.export import export
     from quantlinear.hf.load import load
-    from quantlinear.lora import inject_lora
+    from quantlinear.lora.export import export
+    from quantlinear.lora.inject import inject_lora
+    from quantlinear.lora.prepare import prepare_for_training
     from quantlinear.model.quantize import quantize
 
 __all__ = [
@@ -24,14 +25,16 @@ __all__ = [
     "inject_lora",
     "load",
     "ops",
+    "prepare_for_training",
     "quantize",
     "unfuse",
 ]
 
 # These need more than torch. transformers and PEFT take seconds to import, so each loads on first use.
 _LAZY = {
-    "inject_lora": "quantlinear.lora",
-    "export": "quantlinear.hf.export",
+    "inject_lora": "quantlinear.lora.inject",
+    "prepare_for_training": "quantlinear.lora.prepare",
+    "export": "quantlinear.lora.export",
     "load": "quantlinear.hf.load",
     "quantize": "quantlinear.model.quantize",
 }

@@ -11,6 +11,7 @@ from importlib import import_module
 
 COMMANDS = (
     "generate",
+    "finetune",
     "export",
     "check",
 )

@@ -21,7 +21,15 @@ def add_arguments(parser: ArgumentParser) -> None:
         default="gptq",
         help="for gptqmodel (the default), for transformers alone, or for quantlinear",
     )
-    parser.add_argument("--dtype", choices=options.DTYPES, help="of a dense export (default: float32)")
+    parser.add_argument(
+        "--dtype",
+        choices=(*options.DTYPES, "auto"),
+        help="of a dense export (default: float32); auto is float16 if an adapter's update survives that",
+    )
+    options.add_adapter(parser)
+    parser.add_argument(
+        "--base", help="the float model to merge the adapter into, in place of the packed weights"
+    )
     options.add_quantization(parser)
 
 
@@ -32,5 +40,7 @@ def run(arguments: Namespace) -> None:
     check_unused(folder)
     config = options.quant_config(arguments)
     model = quantlinear.load(arguments.model, config, **options.given(arguments, "revision"))
-    dtype = arguments.dtype and getattr(torch, arguments.dtype)
-    quantlinear.export(model, folder, arguments.format, dtype=dtype)
+    dtype = getattr(torch, arguments.dtype) if arguments.dtype in options.DTYPES else arguments.dtype
+    quantlinear.export(
+        options.adapted(model, arguments), folder, arguments.format, dtype=dtype, base=arguments.base
+    )

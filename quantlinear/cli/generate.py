@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--system", help="a system message for the chat template")
     parser.add_argument("--raw", action="store_true", help="continue the prompt without the chat template")
     parser.add_argument("--tokenizer", help="hub name or folder, for a model that comes without one")
-    parser.add_argument("--lora", metavar="ADAPTER", help="a PEFT LoRA adapter: hub name or folder")
+    options.add_adapter(parser)
     parser.add_argument(
         "--compile",
         action=BooleanOptionalAction,
@@ -44,6 +44,5 @@ def run(arguments: Namespace) -> None:
         tokenizer = load_tokenizer(arguments.model, **options.given(arguments, "revision"))
     ids = encode_prompt(tokenizer, arguments.prompt, arguments.system, chat=not arguments.raw)
     model = quantlinear.load(arguments.model, config, **options.load_options(arguments))
-    if arguments.lora:
-        model = quantlinear.inject_lora(model, arguments.lora, name="command_line")
+    model = options.adapted(model, arguments)
     print(stream_answer(model, tokenizer, ids, sampling, arguments.compile), file=sys.stderr)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+import quantlinear
 from quantlinear.config import QuantConfig
 from quantlinear.weight.format import BIT_WIDTHS, CODEBOOKS
 
@@ -36,6 +37,19 @@ def add_quantization(parser: ArgumentParser) -> None:
     group.add_argument(
         "--skip", action="append", metavar="MODULE", help="leave in floating point; repeatable"
     )
+
+
+def add_adapter(parser: ArgumentParser) -> None:
+    parser.add_argument("--lora", metavar="ADAPTER", help="a PEFT LoRA adapter: hub name or folder")
+
+
+def adapted(model: Any, arguments: Namespace) -> Any:
+    """The model with the adapter of `add_adapter` as its active one, if any was given."""
+    if arguments.lora is None:
+        return model
+    taken = getattr(model, "peft_config", ())
+    names = ("default", *(f"adapter{number}" for number in range(len(taken))))
+    return quantlinear.inject_lora(model, arguments.lora, next(name for name in names if name not in taken))
 
 
 def given(arguments: Namespace, *names: str) -> dict[str, Any]:

@@ -1,7 +1,8 @@
-"""`quantlinear.export`: a packed model as a folder for other libraries."""
+"""`quantlinear.export` for a model without adapters: a packed model as a folder for other libraries."""
 
 import os
 import warnings
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -26,6 +27,8 @@ from quantlinear.weight import FLOAT_DTYPES, PackedWeight
 from quantlinear.weight.packed import TENSOR_NAMES
 
 FORMATS = ("gptq", "dense", "quantlinear")
+# By key, float32 tensors to write in the place of the model's own. A packed layer's is `[out, in]`.
+Values = Mapping[str, Callable[[], Tensor]]
 
 
 def export(
@@ -35,19 +38,15 @@ def export(
     *,
     dtype: torch.dtype | None = None,
     shard_bytes: int = SHARD_BYTES,
+    values: Values | None = None,
 ) -> None:
     """Write the model and its tokenizer to a new or empty folder, one tensor at a time.
 
     "gptq" keeps the codes, for gptqmodel and other GPTQ readers; a layer that it cannot hold exactly is
     refused. "dense" is for transformers alone, in float32 unless `dtype` asks for rounding to 16 bits.
-    "quantlinear" is `save_pretrained`.
+    "quantlinear" is `save_pretrained`. `values` are for the dense format.
     """
-    if format not in FORMATS:
-        raise ValueError(f"format must be one of {FORMATS}, got {format!r}")
-    if dtype is not None and (format != "dense" or dtype not in FLOAT_DTYPES):
-        raise ValueError(
-            f"dtype is for the dense format, and one of {FLOAT_DTYPES}; got {dtype} for {format}"
-        )
+    check_options(format, dtype)
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"export takes a transformers model, got {type(model).__name__}")
     with new_folder(Path(folder).expanduser()) as staged:
@@ -55,11 +54,20 @@ def export(
         if format == "quantlinear":
             model.save_pretrained(staged, max_shard_size=shard_bytes)
         else:
-            _write_foreign(model, staged, format, dtype or torch.float32, shard_bytes)
+            _write_foreign(model, staged, format, dtype or torch.float32, shard_bytes, values or {})
+
+
+def check_options(format: str, dtype: object) -> None:
+    if format not in FORMATS:
+        raise ValueError(f"format must be one of {FORMATS}, got {format!r}")
+    if dtype is not None and (format != "dense" or dtype not in FLOAT_DTYPES):
+        raise ValueError(
+            f"dtype is for the dense format, and one of {FLOAT_DTYPES}; got {dtype} for {format}"
+        )
 
 
 def _write_foreign(
-    model: PreTrainedModel, folder: Path, format: str, dtype: torch.dtype, shard_bytes: int
+    model: PreTrainedModel, folder: Path, format: str, dtype: torch.dtype, shard_bytes: int, values: Values
 ) -> None:
     config = deepcopy(model.config)
     vars(config).pop("quantization_config", None)
@@ -73,9 +81,11 @@ def _write_foreign(
     layers = {
         name: m for name, m in model.named_modules(remove_duplicate=False) if isinstance(m, QuantLinear)
     }
-    tensors = _float_tensors(model, plain, layers, dtype if format == "dense" else None)
+    tensors = _float_tensors(model, plain, layers, dtype if format == "dense" else None, values)
     if format == "dense":
-        tensors |= {f"{name}.weight": _dense(name, layer, plain, dtype) for name, layer in layers.items()}
+        tensors |= {
+            f"{name}.weight": _dense(name, layer, plain, dtype, values) for name, layer in layers.items()
+        }
     else:
         tensors |= _gptq(layers, plain, config)
         write_json(folder / "quantize_config.json", config.quantization_config)
@@ -89,7 +99,11 @@ def _write_foreign(
 
 
 def _float_tensors(
-    model: PreTrainedModel, plain: PreTrainedModel, layers: dict[str, QuantLinear], dtype: torch.dtype | None
+    model: PreTrainedModel,
+    plain: PreTrainedModel,
+    layers: dict[str, QuantLinear],
+    dtype: torch.dtype | None,
+    values: Values,
 ) -> dict[str, StoredTensor]:
     """All but the packed weights, which must be just what the plain architecture has besides them."""
     packed = {f"{name}.{part}" for name in layers for part in (*TENSOR_NAMES, "record")}
@@ -111,16 +125,20 @@ def _float_tensors(
 
     def stored(key: str, tensor: Tensor) -> StoredTensor:
         wanted = dtype if dtype and tensor.is_floating_point() else tensor.dtype
-        return StoredTensor(tuple(tensor.shape), wanted, lambda: _cast(key, _fetch(model, key), wanted))
+        read = values.get(key, partial(fetch, model, key))
+        return StoredTensor(tuple(tensor.shape), wanted, lambda: _cast(key, read(), wanted))
 
     return {key: stored(key, tensor) for key, tensor in state.items()}
 
 
-def _dense(name: str, layer: QuantLinear, plain: PreTrainedModel, dtype: torch.dtype) -> StoredTensor:
+def _dense(
+    name: str, layer: QuantLinear, plain: PreTrainedModel, dtype: torch.dtype, values: Values
+) -> StoredTensor:
     original = plain.get_submodule(name)
+    exact = values.get(f"{name}.weight", lambda: ops.dequantize(fetch_packed(layer), torch.float32))
 
     def read() -> Tensor:
-        weight = _cast(name, ops.dequantize(_packed(layer), torch.float32), dtype)
+        weight = _cast(name, exact(), dtype)
         return weight.T if is_transposed(original) else weight
 
     return StoredTensor(tuple(original.get_parameter("weight").shape), dtype, read)
@@ -135,7 +153,7 @@ def _gptq(
     kinds = {}
     for name, layer in layers.items():
         with naming(f"{name} cannot be exported as gptq, only as dense"):
-            kinds[name] = to_gptq.describe(_packed(layer))
+            kinds[name] = to_gptq.describe(fetch_packed(layer))
     linears = {name: module for name, module in plain.named_modules() if is_dense_linear(module)}
     heads = {name for name, module in linears.items() if module is plain.get_output_embeddings()}
     floats = [name for name in linears if name not in layers and name not in heads]
@@ -144,15 +162,15 @@ def _gptq(
     return {
         f"{name}.{part}": tensor
         for name, layer in layers.items()
-        for part, tensor in to_gptq.to_gptq(partial(_packed, layer), kinds[name], version).items()
+        for part, tensor in to_gptq.to_gptq(partial(fetch_packed, layer), kinds[name], version).items()
     }
 
 
-def _packed(layer: QuantLinear) -> PackedWeight:
-    return PackedWeight(layer.format, **{name: _fetch(layer, name) for name in layer.format.tensor_specs()})
+def fetch_packed(layer: QuantLinear) -> PackedWeight:
+    return PackedWeight(layer.format, **{name: fetch(layer, name) for name in layer.format.tensor_specs()})
 
 
-def _fetch(model: nn.Module, key: str) -> Tensor:
+def fetch(model: nn.Module, key: str) -> Tensor:
     """A parameter or buffer, also where accelerate has offloaded it."""
     path, _, name = key.rpartition(".")
     owner: Any = model.get_submodule(path)

@@ -6,13 +6,13 @@ from copy import deepcopy
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
 from quantlinear import fusion
 from quantlinear.config import QuantConfig
 from quantlinear.formats.files import StoredTensor
 from quantlinear.formats.reading import read_checkpoint
 from quantlinear.formats.settings import NATIVE, read_settings
+from quantlinear.hf.adapters import base_source, with_adapters
 from quantlinear.hf.config import check_version, planned
 from quantlinear.hf.source import (
     HUB_OPTIONS,
@@ -28,17 +28,19 @@ def load(
     quantize: QuantConfig | None = None,
     fuse: bool = True,
     **kwargs: Any,
-) -> PreTrainedModel:
+) -> Any:
     """Load a hub model, a folder, or one weight file that lies beside its config.json.
 
     A packed checkpoint is converted without requantizing. A float one is quantized as `quantize` says, one
     tensor at a time, or stays as it is. `fuse` applies `quantlinear.fuse`. Other arguments go to
-    `from_pretrained`.
+    `from_pretrained`. The result is a transformers model or, if the folder holds adapters, a PEFT model.
     """
     quantize = quantize or kwargs.pop("quantization_config", None)
     if not isinstance(quantize, QuantConfig | None):
         raise TypeError(f"quantize must be a quantlinear.QuantConfig, got {type(quantize).__name__}")
-    source = open_source(name_or_path, **{key: kwargs.pop(key) for key in HUB_OPTIONS if key in kwargs})
+    hub_options = {key: kwargs.pop(key) for key in HUB_OPTIONS if key in kwargs}
+    named = open_source(name_or_path, **hub_options)
+    source = base_source(named, hub_options)
     content = source.read("config.json")
     if content is None:
         raise FileNotFoundError(f"{source.name} has no config.json")
@@ -78,7 +80,8 @@ def load(
     model.name_or_path = model.config.name_or_path = source.name
     if fuse:
         fusion.fuse(model)
-    return loaded
+    model = with_adapters(model, named)
+    return (model, loaded[1]) if kwargs.get("output_loading_info") else model
 
 
 def _check_depth(content: Mapping[str, Any], tensors: int) -> None:

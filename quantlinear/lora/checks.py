@@ -4,13 +4,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import AuxiliaryTrainingWrapper
 from torch import nn
 
-from quantlinear.layer import QuantLinear
-from quantlinear.lazy_weight import READ_ONLY
+from quantlinear.hf.adapters import is_adapter_name
 
 # Values of init_lora_weights, by prefix, that take the adapter's starting value out of the base weight.
 _REWRITING_INITS = {
@@ -39,15 +37,18 @@ def check_config(settings: Mapping[str, Any]) -> None:
         raise ValueError("QA-LoRA (use_qalora) pools its input, which PEFT does only for its own GPTQ layers")
 
 
-def refuse_merging(model: PeftModel) -> None:
-    """Make `merge_and_unload` raise at once. Otherwise it merges the float layers that it meets first."""
-    wrappers = (module for module in model.modules() if isinstance(module, BaseTunerLayer))
-    if any(isinstance(wrapper.get_base_layer(), QuantLinear) for wrapper in wrappers):
-        model.base_model._check_merge_allowed = _raise_read_only
-
-
-def _raise_read_only() -> None:
-    raise RuntimeError(READ_ONLY)
+def check_name(model: nn.Module, name: str) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    if not is_adapter_name(name):
+        raise ValueError(
+            f"an adapter's name is also a folder's, and has none of . / \\ : in it; got {name!r}"
+        )
+    if name in getattr(model, "peft_config", ()):
+        raise ValueError(
+            f"the model already has an adapter named {name!r}: pass another name=, "
+            f"or call model.delete_adapter({name!r}) first"
+        )
 
 
 @contextmanager

@@ -13,10 +13,10 @@ from torch import nn
 
 from quantlinear import fusion
 from quantlinear.formats.files import StoredTensor, open_tensors
+from quantlinear.hf.adapters import ADAPTER_CONFIG
 from quantlinear.hf.source import Source, open_source
-from quantlinear.lora.checks import check_config, refuse_merging, restoring_on_error
-
-ADAPTER_CONFIG = "adapter_config.json"
+from quantlinear.lora.checks import check_config, check_name, restoring_on_error
+from quantlinear.lora.saving import adopt
 
 
 def inject_lora(
@@ -27,12 +27,8 @@ def inject_lora(
     Returns the PEFT model: `model` itself if it is one already. If the adapter does not fit, the model is
     left as it was. `hub_options` are `subfolder`, `revision`, `token`, `cache_dir` and `local_files_only`.
     """
+    check_name(model, name)
     loaded = list(getattr(model, "peft_config", ()))
-    if name in loaded:
-        raise ValueError(
-            f"the model already has an adapter named {name!r}: pass another name=, "
-            f"or call model.delete_adapter({name!r}) first"
-        )
     source = open_source(name_or_path, **hub_options)
     config = _read_config(source)
     files = source.folder.find("adapter_model.safetensors") or source.folder.find("adapter_model.bin")
@@ -56,7 +52,7 @@ def inject_lora(
     except Exception as error:  # PEFT, safetensors and pickle each raise their own kinds
         cause = f"it lacks the tensor {error}" if isinstance(error, KeyError) else _shortened(str(error))
         raise ValueError(f"cannot load the adapter {source.name}: {cause}") from error
-    refuse_merging(adapted)
+    adopt(adapted)
     return fusion.fuse(adapted) if fusion.is_fused(adapted) else adapted
 
 
