@@ -4,6 +4,7 @@ The caller's data would not do: a fresh layer and a fresh adapter hold zeros, an
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -24,13 +25,18 @@ _FEWEST_OUTPUTS = 256
 _ELEMENT_SLACK = 8
 
 
-def measure_error(backend: Backend, call: Call, device: torch.device) -> float:
-    """The back end's error, to be held against `BOUNDS[call.dtype]`; infinite if a result is not finite."""
+def measure_error(
+    backend: Backend, call: Call, device: torch.device, weights: Sequence[PackedWeight] = ()
+) -> float:
+    """The back end's error, to be held against `BOUNDS[call.dtype]`; infinite if a result is not finite.
+
+    Without `weights`, random ones of the call's formats are used.
+    """
     sampler = _Sampler(device)
     formats = call.formats
     # Weights of this size give every result a size of about one.
     terms = {"forward": formats[0].in_features, "backward": sum(f.out_features for f in formats)}
-    weights = [sampler.weight(format, terms.get(call.operation, 1) ** -0.5) for format in formats]
+    weights = weights or [sampler.weight(format, terms.get(call.operation, 1) ** -0.5) for format in formats]
     if call.operation == "dequantize":
         matrix = backend.dequantize(weights[0], call.dtype)
         return max(_error(matrix[rows], slab.dequantize()) for rows, slab in weights[0].slabs())
@@ -49,7 +55,7 @@ def measure_error(backend: Backend, call: Call, device: torch.device) -> float:
 
 def _error(actual: Tensor, expected: Tensor) -> float:
     difference = actual.float() - expected
-    size = expected.square().mean().sqrt()
+    size = expected.square().mean().sqrt().clamp(min=1e-30)  # a weight may be all zeros
     if expected.numel() < _FEWEST_OUTPUTS:
         size = size.clamp(min=1.0)
     overall = difference.norm() / (size * max(expected.numel(), _FEWEST_OUTPUTS) ** 0.5)
