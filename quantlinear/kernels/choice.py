@@ -1,6 +1,6 @@
 """Which back end serves a call on a GPU, and with which configuration. Nothing here touches a device.
 
-A back end joins with one entry in `BACKENDS`, and its name in the orders of `choose`.
+A back end joins with one entry in `BACKENDS`, which lists the fused back ends from best to worst.
 """
 
 from collections.abc import Callable, Hashable
@@ -45,11 +45,10 @@ class Choice(NamedTuple):
 
 def choose(gpu: Gpu, call: Call, matmul_sums_in_fp32: bool = True) -> list[Choice]:
     """The back ends that take a call, best first. The reference, which takes any, stands behind them."""
-    if not matmul_sums_in_fp32:
-        order = ["triton"]
-    elif call.rows >= DENSE_FROM_ROWS[call.dtype]:
-        order = ["dense", "triton"]
-    else:
-        order = ["triton", "dense"]
+    order = [name for name in BACKENDS if name != "dense"]
+    if matmul_sums_in_fp32:
+        # A table's look-ups double the cost of a fused kernel's decode.
+        threshold = DENSE_FROM_ROWS[call.dtype] // (1 if call.formats[0].codebook == "int" else 2)
+        order.insert(0 if call.rows >= threshold else len(order), "dense")
     choices = (Choice(name, BACKENDS[name].variant(gpu, call)) for name in order)
     return [choice for choice in choices if choice.variant is not None]
