@@ -42,7 +42,7 @@ template <int kBytes, class Rows>
 QL_INLINE void load_transposed(Rows rows, U32 (&words)[4]) {
   Raw units[4];
   QL_UNROLL for (int i = 0; i < 4; ++i) {
-    units[i] = _mm512_castsi128_si512(load_unit<kBytes, __m128i>(rows(i)));
+    units[i] = _mm512_castsi128_si512((load_unit<kBytes, __m128i>(rows(i))));
     units[i] = _mm512_inserti32x4(units[i], (load_unit<kBytes, __m128i>(rows(4 + i))), 1);
     units[i] = _mm512_inserti32x4(units[i], (load_unit<kBytes, __m128i>(rows(8 + i))), 2);
     units[i] = _mm512_inserti32x4(units[i], (load_unit<kBytes, __m128i>(rows(12 + i))), 3);

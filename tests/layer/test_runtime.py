@@ -73,7 +73,7 @@ def digests(device, calls):
 
 def test_repeated_calls_give_the_same_bits_in_two_processes(device, request):
     program = (
-        "import sys, torch; from tests.conftest import BACKENDS; from tests.layer.test_runtime import digests\n"
+        "import sys; from tests.conftest import BACKENDS; from tests.layer.test_runtime import digests\n"
         "device, context = BACKENDS[sys.argv[1]]()\n"
         "with context: print(*digests(device, 1))"
     )
