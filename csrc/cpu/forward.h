@@ -1,7 +1,6 @@
 // The op: chooses methods, prepares x once for all weights that can share it, and runs blocks of outputs on
 // every thread.
 
-constexpr int64_t kMaxRowTokens = 2;
 constexpr int64_t kTaskRows = 32;  // the fewest outputs in a task: whole panels, on every instruction set
 
 // The fastest method for so many tokens. `narrow` allows x in 16 bits, and `rounded` in 24.
@@ -130,10 +129,11 @@ class ForwardBlock {
       size_t projection;
       int64_t row, column;  // of A, and of `hidden`
     };
+    const int64_t task_rows = x_.rows <= kMaxRowTokens ? kDenseStreams : kPanelRows;
     std::vector<Task> tasks;
     int64_t stride = 0;
     for (size_t i = 0; i < projections_.size(); ++i) {
-      for (int64_t row = 0; row < projections_[i].lora_a.rows; row += kPanelRows, stride += kPanelRows) {
+      for (int64_t row = 0; row < projections_[i].lora_a.rows; row += task_rows, stride += task_rows) {
         tasks.push_back({i, row, stride});
       }
     }
@@ -141,13 +141,13 @@ class ForwardBlock {
     Prepared x;
     prepare_dense(x_, x);
     std::vector<float> hidden(x_.rows * stride), scaled;
-    in_parallel(tasks.size(), (x_.rows + 8) * stride * x_.columns, [&](TaskQueue& queue) {
-      TileKernel kernel;
+    // Reading a float from memory takes as long as sixteen multiply-adds on packed weights.
+    in_parallel(tasks.size(), (x_.rows + 16) * stride * x_.columns, [&](TaskQueue& queue) {
       queue.drain([&](int64_t index) {
         const Task& task = tasks[index];
         const Matrix& a = projections_[task.projection].lora_a;
-        kernel.run(a, x, task.row, std::min<int64_t>(kPanelRows, a.rows - task.row),
-                   {&hidden[task.column], stride});
+        multiply_dense(a, x, task.row, std::min(task_rows, a.rows - task.row),
+                       {&hidden[task.column], stride});
       });
     });
     for (const Task& task : tasks) {
@@ -176,7 +176,7 @@ class ForwardBlock {
         worker.by_tiles.run(decoders_[index], *x, row, rows, sums);
       }
     }
-    if (p.lora_b.data) worker.by_tiles.run(p.lora_b, inputs.hidden, row, rows, sums);
+    if (p.lora_b.data) multiply_dense(p.lora_b, inputs.hidden, row, rows, sums);
   }
 
   const Matrix x_;

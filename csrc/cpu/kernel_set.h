@@ -9,6 +9,7 @@
 #include "row_kernel.h"   // one token at a time, at memory speed
 #include "panel.h"        // a few weight rows, decoded into the cache
 #include "tile_kernel.h"  // many tokens against a panel
+#include "dense_kernel.h" // LoRA's factors
 #include "epilogue.h"     // bias and the gated activation
 #include "forward.h"
 #include "backward.h"     // dX and dequantize

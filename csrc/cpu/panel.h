@@ -147,25 +147,6 @@ class PanelDecoder {
   Statistics statistics_;
 };
 
-// Columns k .. k + depth of a dense matrix as a float panel, padded with zeros to a multiple of four.
-void load_dense_panel(const Matrix& matrix, int64_t row, int rows, int64_t k, int depth, Panel& panel) {
-  for (int v = 0; v < kPanelVectors; ++v) {
-    float staged[kLanes][kPanelDepth + kLanes];
-    const char* starts[kLanes];
-    for (int lane = 0; lane < kLanes; ++lane) {
-      starts[lane] = matrix.at(row + std::min(v * kLanes + lane, rows - 1), k);
-      if (matrix.dtype == DType::kFloat32 && depth % 4 == 0) continue;
-      read_floats(starts[lane], matrix.dtype, depth, staged[lane]);
-      starts[lane] = reinterpret_cast<const char*>(staged[lane]);
-    }
-    for (int i = 0; i < depth; i += 4) {
-      U32 words[4];
-      load_transposed<16>(ClampedRows{starts, int64_t(i * sizeof(float))}, words);
-      QL_UNROLL for (int j = 0; j < 4; ++j) panel.values[i + j][v] = words[j];
-    }
-  }
-}
-
 // Turns a float panel back into rows: `put(row, k, values)` takes kLanes consecutive weights of one row.
 template <class Put>
 QL_INLINE void for_each_panel_row(const Panel& panel, int depth, Put put) {

@@ -2,6 +2,8 @@
 // stored: each lane holds consecutive codes, forms their dot product with x, and adds that, scaled, to a
 // float sum.
 
+constexpr int kMaxRowTokens = 2;
+
 // One stream of addresses leaves a core far short of its bandwidth, so the rows of a task are read as
 // kStreams separate runs. They also share each load of x.
 constexpr int64_t kPrefetchBytes = 1024;

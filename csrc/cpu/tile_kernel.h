@@ -102,17 +102,6 @@ class TileKernel {
                                        : run<false>(decoder, x, row, rows, sums);
   }
 
-  // The same for a dense matrix. Whole panels of `sums` are written.
-  void run(const Matrix& matrix, const Prepared& x, int64_t row, int rows, SumRows sums) {
-    for (int first = 0; first < rows; first += kPanelRows) {
-      for (int64_t k = 0; k < matrix.columns; k += kPanelDepth) {
-        const int depth = std::min<int64_t>(kPanelDepth, matrix.columns - k);
-        load_dense_panel(matrix, row + first, std::min(kPanelRows, rows - first), k, depth, panel_);
-        multiply_panel<false>({panel_.values, x, k / kPanelDepth, depth, sums.from(first)});
-      }
-    }
-  }
-
  private:
   template <bool kPairs>
   void run(const Decoder& decoder, const Prepared& x, int64_t row, int rows, SumRows sums) {

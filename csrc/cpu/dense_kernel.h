@@ -1,0 +1,77 @@
+// Products with a dense matrix: LoRA's factors.
+
+constexpr int kDenseStreams = 4;
+
+// For one or two tokens: plain dot products along the rows, which need no transpose.
+template <DType kDType>
+void multiply_dense_rows(const Matrix& matrix, const Prepared& x, int64_t row, int rows, SumRows sums) {
+  const int64_t whole = matrix.columns / kLanes * kLanes, rest = matrix.columns - whole;
+  const int turns = ceil_div(rows, kDenseStreams);
+  I32 in_row;
+  for (int lane = 0; lane < kLanes; ++lane) in_row[lane] = lane < rest ? -1 : 0;
+  Buffer<char> last;
+  for (size_t slot = 0; slot < x.tokens.size(); ++slot) {
+    const auto inputs = [&](int64_t k) {
+      return load<F32>(x.values(slot, k / kPanelDepth) + k % kPanelDepth * sizeof(float));
+    };
+    for (int turn = 0; turn < turns; ++turn) {
+      const char* starts[kDenseStreams];
+      QL_UNROLL for (int s = 0; s < kDenseStreams; ++s) starts[s] =
+          matrix.at(row + std::min(s * turns + turn, rows - 1));
+      F32 totals[kDenseStreams] = {};
+      for (int64_t k = 0; k < whole; k += kLanes) {
+        const F32 input = inputs(k);
+        QL_UNROLL for (int s = 0; s < kDenseStreams; ++s) {
+          prefetch(starts[s], k * size_of(kDType) + kPrefetchBytes / 2);
+          totals[s] += load_floats<kDType>(starts[s] + k * size_of(kDType)) * input;
+        }
+      }
+      QL_UNROLL for (int s = 0; s < kDenseStreams; ++s) {
+        if (rest > 0) {
+          const char* source = starts[s] + whole * size_of(kDType);
+          if (matrix.at(matrix.rows) - source < kLanes * size_of(kDType))
+            source = padded_copy(source, rest * size_of(kDType), last);
+          totals[s] += F32(I32(load_floats<kDType>(source)) & in_row) * inputs(whole);
+        }
+        if (s * turns + turn < rows) sums.of(x.tokens[slot])[s * turns + turn] += sum_lanes(totals[s]);
+      }
+    }
+  }
+}
+
+// Columns k .. k + depth of a dense matrix as a float panel, padded with zeros to a multiple of four.
+void load_dense_panel(const Matrix& matrix, int64_t row, int rows, int64_t k, int depth, Panel& panel) {
+  for (int v = 0; v < kPanelVectors; ++v) {
+    float staged[kLanes][kPanelDepth + kLanes];
+    const char* starts[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      starts[lane] = matrix.at(row + std::min(v * kLanes + lane, rows - 1), k);
+      if (matrix.dtype == DType::kFloat32 && depth % 4 == 0) continue;
+      read_floats(starts[lane], matrix.dtype, depth, staged[lane]);
+      starts[lane] = reinterpret_cast<const char*>(staged[lane]);
+    }
+    for (int i = 0; i < depth; i += 4) {
+      U32 words[4];
+      load_transposed<16>(ClampedRows{starts, int64_t(i * sizeof(float))}, words);
+      QL_UNROLL for (int j = 0; j < 4; ++j) panel.values[i + j][v] = words[j];
+    }
+  }
+}
+
+// Adds the products of rows `row .. row + rows` to sums[token][0 .. rows]. With more than kMaxRowTokens
+// tokens, whole panels of `sums` are written.
+void multiply_dense(const Matrix& matrix, const Prepared& x, int64_t row, int rows, SumRows sums) {
+  if (x.tokens.size() <= kMaxRowTokens) {
+    return with_dtype(matrix.dtype, [&](auto type) {
+      multiply_dense_rows<decltype(type)::value>(matrix, x, row, rows, sums);
+    });
+  }
+  Panel panel;
+  for (int first = 0; first < rows; first += kPanelRows) {
+    for (int64_t k = 0; k < matrix.columns; k += kPanelDepth) {
+      const int depth = std::min<int64_t>(kPanelDepth, matrix.columns - k);
+      load_dense_panel(matrix, row + first, std::min(kPanelRows, rows - first), k, depth, panel);
+      multiply_panel<false>({panel.values, x, k / kPanelDepth, depth, sums.from(first)});
+    }
+  }
+}
