@@ -102,6 +102,11 @@ def _call(kernel, *args, **kwargs):
     return _as_python(kernel.fn)(*args, **kwargs)
 
 
+def _programs(grid):
+    """Last to first: a program that writes into the next one's tile then leaves its mark there."""
+    return itertools.product(*(reversed(range(size)) for size in grid))
+
+
 def _run(kernel, *args, grid, warmup, **options):
     assert len(args) == len(inspect.signature(kernel.fn).parameters)
     grid = (*grid, 1, 1)[:3]
@@ -110,7 +115,7 @@ def _run(kernel, *args, grid, warmup, **options):
         pairs = zip(kernel.params, args, strict=True)
         values = [arg if param.is_constexpr else interpreter._implicit_cvt(arg) for param, arg in pairs]
         _builder.set_grid_dim(*grid)
-        for index in itertools.product(*map(range, grid)):
+        for index in _programs(grid):
             _builder.set_grid_idx(*index)
             _call(kernel, *values)
 
@@ -152,6 +157,15 @@ def interpreting(gpu):
             (torch.Tensor, "new_empty", _poisoned_empty),
         ):
             stack.enter_context(mock.patch.object(target, name, replacement))
+        yield
+
+
+@contextmanager
+def last_program_only():
+    with (
+        mock.patch(f"{__name__}._programs", lambda grid: [tuple(size - 1 for size in grid)]),
+        mock.patch.object(torch.Tensor, "new_empty", torch._C.TensorBase.new_empty),
+    ):
         yield
 
 

@@ -23,17 +23,25 @@ class Weight(NamedTuple):
 class Addends(NamedTuple):
     """What is added to one projection's product. Its LoRA has ranks `first_rank ..` of the hidden values."""
 
-    bias: Any
-    lora_b: Any
-    lora_scale: Any
-    first_rank: Any
-    rank: Any
+    bias: Any = None
+    lora_b: Any = None
+    lora_scale: Any = None
+    first_rank: Any = None
+    rank: Any = None
 
 
 class Factor(NamedTuple):
     lora_a: Any
     first_rank: Any
     rank: Any
+
+
+class Hidden(NamedTuple):
+    """x times every A factor of a call, as float32 `[part_count, rows, ranks]`, yet to be added up."""
+
+    parts: Any
+    part_count: Any
+    ranks: Any
 
 
 @triton.jit

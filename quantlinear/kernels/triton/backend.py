@@ -9,7 +9,7 @@ from torch import Tensor
 from quantlinear.kernels.call import Call, gpu_of
 from quantlinear.kernels.interface import Activation, Projection
 from quantlinear.kernels.triton import plan as table
-from quantlinear.kernels.triton.arguments import Addends, Factor, Weight
+from quantlinear.kernels.triton.arguments import Addends, Factor, Hidden, Weight
 from quantlinear.kernels.triton.epilogue import finish_kernel, hidden_kernel
 from quantlinear.kernels.triton.matmul import (
     backward_kernel,
@@ -17,10 +17,8 @@ from quantlinear.kernels.triton.matmul import (
     forward_kernel,
     gather_kernel,
 )
-from quantlinear.kernels.triton.plan import Tile, ceil_div
+from quantlinear.kernels.triton.plan import Launch, Tile, ceil_div
 from quantlinear.weight import PackedWeight
-
-_NO_ADDENDS = Addends(None, None, None, None, None)
 
 
 def forward(x: Tensor, projections: Sequence[Projection], activation: Activation) -> list[Tensor]:
@@ -29,30 +27,16 @@ def forward(x: Tensor, projections: Sequence[Projection], activation: Activation
     sizes = [projection.weight.format.out_features for projection in projections]
     results = [x.new_empty(rows, size) for size in (sizes[:1] if activation else sizes)]
     with torch.cuda.device(x.get_device()):
-        addends, hidden, ranks = _prepare_addends(x, projections, plan.hidden_parts)
-        hidden_parts = plan.hidden_parts if ranks else 0
-        if not plan.direct:
+        addends, hidden = _prepare_addends(x, projections, plan.hidden_parts)
+        if plan.direct:
+            for launch in plan.launches:
+                own_addends = tuple([addends[i] for i in launch.members])
+                _multiply(x, projections, launch, results, 1, own_addends, hidden, activation)
+        else:
             parts = [x.new_empty(plan.parts, rows, size, dtype=torch.float32) for size in sizes]
-        for members, layout, tile, scale_after, blocks in plan.launches:
-            weights = tuple([_weight(projections[i].weight) for i in members])
-            width = projections[members[0]].weight.format.width
-            gather = layout.permuted and tile.rows <= table.GATHER_IN_TILE_ROWS
-            xs = _gathered(x, weights, width) if layout.permuted and not gather else (x,) * len(members)
-            # Gate and up share their programs, and so count as one result.
-            owners = members[:1] if activation and plan.direct else members
-            grid = ceil_div(rows, tile.rows) * blocks * len(owners) // len(members), plan.parts
-            targets = tuple([(results if plan.direct else parts)[i] for i in owners])
-            own_addends = tuple([addends[i] for i in members]) if plan.direct else None
-            forward_kernel[grid](
-                *(xs, weights, targets, tuple([sizes[i] for i in owners]), own_addends),
-                *(hidden if plan.direct else None, rows, xs[0].shape[1], width, ranks if plan.direct else 0),
-                *(layout, gather, scale_after),
-                *((hidden_parts, int(activation)) if plan.direct else (0, 0)),
-                *(tile.rows, tile.outputs, tile.inputs),
-                **_options(tile),
-            )
-        if not plan.direct:
-            _finish(parts, results, addends, hidden, ranks, hidden_parts, activation)
+            for launch in plan.launches:
+                _multiply(x, projections, launch, parts, plan.parts)
+            _finish(parts, results, addends, hidden, activation)
     return results
 
 
@@ -76,7 +60,7 @@ def backward(grads: Sequence[Tensor], weights: Sequence[PackedWeight]) -> Tensor
             )
             filled += len(members) * plan.parts
         if not plan.direct:
-            _finish([parts], [result], [_NO_ADDENDS], None, 0, 0, Activation.NONE)
+            _finish([parts], [result], [Addends()])
     return result
 
 
@@ -101,55 +85,66 @@ def describe(weight: PackedWeight, dtype: torch.dtype, rows: int) -> str:
 
 
 def _prepare_addends(
-    x: Tensor, projections: Sequence[Projection], parts: int
-) -> tuple[list[Addends], Tensor | None, int]:
-    """Each projection's addends; x times all of LoRA's A factors, in parts; and their total rank."""
+    x: Tensor, projections: Sequence[Projection], count: int
+) -> tuple[list[Addends], Hidden | None]:
+    """Each projection's addends, and x times all of LoRA's A factors."""
     addends, factors, ranks = [], [], 0
     for _, bias, lora_a, lora_b, lora_scale in projections:
         if lora_a is None:
-            addends.append(_NO_ADDENDS if bias is None else Addends(bias, None, None, None, None))
+            addends.append(Addends(bias))
             continue
         rank = lora_a.shape[0]
         addends.append(Addends(bias, lora_b, float(lora_scale), ranks, rank))
         factors.append(Factor(lora_a, ranks, rank))
         ranks += rank
     if not factors:
-        return addends, None, 0
-    (rows, features), tile = x.shape, table.HIDDEN_TILE
-    hidden = x.new_empty(parts, rows, ranks, dtype=torch.float32)
-    grid = ceil_div(rows, tile.rows) * ceil_div(ranks, tile.outputs), parts
-    hidden_kernel[grid](
-        x,
-        tuple(factors),
-        hidden,
-        rows,
-        features,
-        ranks,
-        tile.rows,
-        tile.outputs,
-        tile.inputs,
-        **_options(tile),
+        return addends, None
+    (rows, features), tile = x.shape, table.hidden_tile(len(factors))
+    parts = x.new_empty(count, rows, ranks, dtype=torch.float32)
+    grid = ceil_div(rows, tile.rows) * ceil_div(ranks, tile.outputs), count
+    # Left alone, NVIDIA's assembler spills here to fit in more programs than this small grid has.
+    options = _options(tile) | ({"maxnreg": 255} if gpu_of(x.device).platform == "cuda" else {})
+    hidden_kernel[grid](x, tuple(factors), parts, rows, features, ranks, *tile[:3], **options)
+    return addends, Hidden(parts, count, ranks)
+
+
+def _multiply(
+    x: Tensor,
+    projections: Sequence[Projection],
+    launch: Launch,
+    targets: Sequence[Tensor],
+    parts: int,
+    addends: tuple[Addends, ...] | None = None,
+    hidden: Hidden | None = None,
+    activation: Activation = Activation.NONE,
+) -> None:
+    members, layout, tile, scale_after, blocks = launch
+    weights = tuple([_weight(projections[i].weight) for i in members])
+    rows, width = x.shape[0], projections[members[0]].weight.format.width
+    gather = layout.permuted and tile.rows <= table.GATHER_IN_TILE_ROWS
+    xs = _gathered(x, weights, width) if layout.permuted and not gather else (x,) * len(members)
+    if activation:  # gate and up share their programs and their result
+        members, blocks = members[:1], blocks // 2
+    results = tuple([targets[i] for i in members])
+    sizes = tuple([result.shape[-1] for result in results])
+    data = xs, weights, results, sizes, addends, hidden, rows, xs[0].shape[1], width
+    forward_kernel[ceil_div(rows, tile.rows) * blocks, parts](
+        *data, layout, gather, scale_after, int(activation), *tile[:3], **_options(tile)
     )
-    return addends, hidden, ranks
 
 
 def _finish(
     parts: Sequence[Tensor],
     results: Sequence[Tensor],
     addends: Sequence[Addends],
-    hidden: Tensor | None,
-    ranks: int,
-    hidden_parts: int,
-    activation: Activation,
+    hidden: Hidden | None = None,
+    activation: Activation = Activation.NONE,
 ) -> None:
     (count, rows, _), tile = parts[0].shape, table.FINISH_TILE
     sizes = tuple([result.shape[1] for result in results])
     grid = (ceil_div(rows, tile.rows) * sum(ceil_div(size, tile.outputs) for size in sizes),)
-    finish_kernel[grid](
-        *(tuple(parts), tuple(results), sizes, tuple(addends), hidden, rows, ranks, count),
-        *(hidden_parts, int(activation), tile.rows, tile.outputs),
-        **_options(tile),
-    )
+    data = tuple(parts), tuple(results), sizes, tuple(addends), hidden, rows, count
+    finish_kernel[grid](*data, int(activation), tile.rows, tile.outputs, **_options(tile))
 
 
 def _gathered(x: Tensor, weights: tuple[Weight, ...], width: int) -> tuple[Tensor, ...]:

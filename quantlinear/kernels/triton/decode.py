@@ -87,8 +87,9 @@ def float16_gain(magnitude):
 def _load_statistics(weight, n, group, width, LAYOUT: tl.constexpr):
     """`(scale, zero, offset)` for `[n, group]`, in the one form `scale * (level - zero) - offset`."""
     groups = 1 if LAYOUT.group_size == 0 else tl.cdiv(width, LAYOUT.group_size)
-    n = tl.minimum(n, weight.outputs - 1)[:, None]
-    group = tl.minimum(group, groups - 1)[None, :]
+    n, group = tl.minimum(n, weight.outputs - 1), tl.minimum(group, groups - 1)
+    if group.shape[0] > 1:
+        n, group = n[:, None], group[None, :]
     index = n * groups + group
     zero = tl.full(index.shape, 1 << LAYOUT.bits - 1 if LAYOUT.offsets == _SYMMETRIC else 0, tl.uint8)
     offset = tl.zeros(index.shape, tl.float32)
@@ -104,6 +105,9 @@ def _load_statistics(weight, n, group, width, LAYOUT: tl.constexpr):
             zero = tl.load(weight.qzeros + index)
         elif LAYOUT.offsets == _FLOAT:
             offset = _load_float(weight.qzeros + index, LAYOUT)
+    if len(index.shape) == 1:
+        # Loaded as a column, these would impose their layout on the tile and send it through shared memory.
+        scale, zero, offset = scale[:, None], zero[:, None], offset[:, None]
     return scale, zero, offset
 
 
@@ -120,7 +124,7 @@ def _load_float(pointer, LAYOUT: tl.constexpr):
 
 @triton.jit
 def _load_codes(weight, n, step, width, BITS: tl.constexpr, BLOCK_K: tl.constexpr):
-    # The pitch is written as a product, so the compiler sees whole 16-byte units and loads them as such.
+    # The pitch is written as a product, so the compiler sees that rows are aligned and loads them wide.
     UNIT: tl.constexpr = 64 if BITS == 2 else 32
     pitch = width // UNIT * (UNIT * BITS // 32)
     row = weight.qweight + tl.minimum(n, weight.outputs - 1)[:, None] * pitch

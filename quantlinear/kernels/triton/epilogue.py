@@ -72,17 +72,26 @@ def store_part(out, sums, n, m, outputs, rows):
 
 
 @triton.jit
-def _add_terms(sums, addends, hidden, n, m, outputs, rows, ranks, PARTS: tl.constexpr, DTYPE: tl.constexpr):
+def _add_parts(parts, count, n, m, used, pitch, rows):
+    """The sum of float32 `[count, rows, pitch]`, in one order, so that every run gives the same bits."""
+    pointers = parts + m[None, :] * pitch + n[:, None]
+    sums = tl.zeros(pointers.shape, tl.float32)
+    for _ in tl.range(count, loop_unroll_factor=4):
+        sums += tl.load(pointers, used[:, None] & (m < rows)[None, :], other=0)
+        pointers += rows.to(tl.int64) * pitch
+    return sums
+
+
+@triton.jit
+def _add_terms(sums, addends, hidden, n, m, outputs, rows, DTYPE: tl.constexpr):
     if addends.lora_b is not None:
         for first in range(0, addends.rank, 16):
             r = first + tl.arange(0, 16)
-            pointers = hidden + m[None, :] * ranks + (addends.first_rank + r)[:, None]
-            inside = (r < addends.rank)[:, None] & (m < rows)[None, :]
-            values = tl.zeros((16, m.shape[0]), tl.float32)
-            for _ in tl.static_range(PARTS):
-                values += tl.load(pointers, inside, other=0)
-                pointers += rows.to(tl.int64) * ranks
-            inside = (n < outputs)[:, None] & (r < addends.rank)[None, :]
+            used = r < addends.rank
+            values = _add_parts(
+                hidden.parts, hidden.part_count, addends.first_rank + r, m, used, hidden.ranks, rows
+            )
+            inside = (n < outputs)[:, None] & used[None, :]
             b = tl.load(addends.lora_b + n[:, None] * addends.rank + r[None, :], inside, other=0)
             sums = _wide_dot(b.to(tl.float32), values * addends.lora_scale, sums, DTYPE)
     if addends.bias is not None:
@@ -102,44 +111,18 @@ def _activate(gate, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
-def finish(
-    sums,
-    up,
-    which,
-    y,
-    addends,
-    hidden,
-    n,
-    m,
-    outputs,
-    rows,
-    ranks,
-    PARTS: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-):
+def finish(sums, up, which, y, addends, hidden, n, m, outputs, rows, ACTIVATION: tl.constexpr):
     """Complete and store projection `which` or, with an activation, the gated product of `sums` and `up`."""
     DTYPE: tl.constexpr = y.dtype.element_ty
     if ACTIVATION:
-        gate = _add_terms(sums, addends[0], hidden, n, m, outputs, rows, ranks, PARTS, DTYPE)
-        up = _add_terms(up, addends[1], hidden, n, m, outputs, rows, ranks, PARTS, DTYPE)
-        sums = _activate(gate, ACTIVATION) * up
+        gate = _add_terms(sums, addends[0], hidden, n, m, outputs, rows, DTYPE)
+        sums = _activate(gate, ACTIVATION) * _add_terms(up, addends[1], hidden, n, m, outputs, rows, DTYPE)
     else:
         # Addends may differ in dtype or be absent, so each has code of its own.
         for i in tl.static_range(len(addends)):
             if which == i:
-                sums = _add_terms(sums, addends[i], hidden, n, m, outputs, rows, ranks, PARTS, DTYPE)
+                sums = _add_terms(sums, addends[i], hidden, n, m, outputs, rows, DTYPE)
     store_part(y, sums, n, m, outputs, rows)
-
-
-@triton.jit
-def _add_parts(parts, count, n, m, outputs, rows):
-    """Always in the same order, so that every run gives the same bits."""
-    pointers = parts + m[None, :] * outputs + n[:, None]
-    sums = tl.zeros(pointers.shape, tl.float32)
-    for _ in tl.range(count, loop_unroll_factor=4):
-        sums += tl.load(pointers, (n < outputs)[:, None] & (m < rows)[None, :], other=0)
-        pointers += rows.to(tl.int64) * outputs
-    return sums
 
 
 @triton.jit(do_not_specialize=["rows", "count"])
@@ -150,9 +133,7 @@ def finish_kernel(
     addends,
     hidden,
     rows,
-    ranks,
     count,
-    HIDDEN_PARTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -161,7 +142,6 @@ def finish_kernel(
     m, block = split_program(rows, BLOCK_M)
     which, n = locate(block, sizes, BLOCK_N)
     outputs = pick(which, sizes)
-    sums = _add_parts(pick(which, parts), count, n, m, outputs, rows)
-    up = _add_parts(parts[1], count, n, m, outputs, rows) if ACTIVATION else sums
-    y = pick(which, results)
-    finish(sums, up, which, y, addends, hidden, n, m, outputs, rows, ranks, HIDDEN_PARTS, ACTIVATION)
+    sums = _add_parts(pick(which, parts), count, n, m, n < outputs, outputs, rows)
+    up = _add_parts(parts[1], count, n, m, n < outputs, outputs, rows) if ACTIVATION else sums
+    finish(sums, up, which, pick(which, results), addends, hidden, n, m, outputs, rows, ACTIVATION)

@@ -32,15 +32,15 @@ def _load_inputs(x, weight, m, step, rows, width, features, GATHER: tl.constexpr
 
 
 @triton.jit
-def _row_gains(weight, n, first, last, width, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr):
-    """`float16_gain` for each row, over the steps `first .. last`."""
+def _block_gain(weight, n, first, last, width, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr):
+    """`float16_gain` for the rows n over the steps `first .. last`."""
     SIZE: tl.constexpr = LAYOUT.group_size if LAYOUT.group_size else 1 << 30
     magnitudes = tl.zeros((n.shape[0], 16), tl.float32)
     for group in range(first * BLOCK_K // SIZE, tl.cdiv(last * BLOCK_K, SIZE), 16):
         magnitudes = tl.maximum(
             magnitudes, load_magnitudes(weight, n, group + tl.arange(0, 16), width, LAYOUT)
         )
-    return float16_gain(tl.max(magnitudes, 1)[:, None])
+    return float16_gain(tl.max(magnitudes))
 
 
 @triton.jit
@@ -65,11 +65,9 @@ def forward_kernel(
     rows,
     features,
     width,
-    ranks,
     LAYOUT: tl.constexpr,
     GATHER: tl.constexpr,
     SCALE_AFTER: tl.constexpr,
-    HIDDEN_PARTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -89,9 +87,9 @@ def forward_kernel(
     first, last = own_steps(width, BLOCK_K)
     gain, up_gain = 1.0, 1.0
     if GAINED:
-        gain, inverse = _row_gains(weight, n, first, last, width, LAYOUT, BLOCK_K)
+        gain, inverse = _block_gain(weight, n, first, last, width, LAYOUT, BLOCK_K)
         if ACTIVATION:
-            up_gain, up_inverse = _row_gains(weights[1], n, first, last, width, LAYOUT, BLOCK_K)
+            up_gain, up_inverse = _block_gain(weights[1], n, first, last, width, LAYOUT, BLOCK_K)
 
     sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     up = sums
@@ -111,7 +109,7 @@ def forward_kernel(
     if addends is None:
         store_part(out, sums, n, m, outputs, rows)
     else:
-        finish(sums, up, which, out, addends, hidden, n, m, outputs, rows, ranks, HIDDEN_PARTS, ACTIVATION)
+        finish(sums, up, which, out, addends, hidden, n, m, outputs, rows, ACTIVATION)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -135,7 +133,6 @@ def backward_kernel(
     first, last = own_steps(weight.outputs, BLOCK_N)
     gain = 1.0
     if DTYPE == tl.float16:
-        # The sum runs across rows here, so they share one gain.
         group = cell_groups(block, LAYOUT, BLOCK_K)
         magnitudes = tl.zeros((4 * BLOCK_N, group.shape[0]), tl.float32)
         for step in range(first, last, 4):

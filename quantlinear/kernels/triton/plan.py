@@ -26,6 +26,8 @@ class Tile(NamedTuple):
 TILES: dict[tuple[str, int], tuple[Tile, ...]] = {
     ("forward", 2): (Tile(16, 64, 128, 4, 4, 4), Tile(64, 64, 64, 4, 4, 2), Tile(128, 128, 64, 8, 3)),
     ("forward", 4): (Tile(16, 64, 32, 4, 3, 4), Tile(64, 64, 32, 8, 3, 2)),
+    ("gated", 2): (Tile(16, 64, 128, 4, 3, 2), Tile(64, 128, 64, 8, 3)),
+    ("gated", 4): (Tile(16, 64, 32, 4, 3, 2), Tile(32, 64, 32, 8, 3, 2)),
     ("backward", 2): (Tile(16, 32, 128, 4, 4, 4), Tile(128, 32, 128, 8, 3)),
     ("backward", 4): (Tile(32, 16, 128, 8, 3, 2),),
 }
@@ -110,12 +112,19 @@ def layout_of(format: WeightFormat) -> Layout:
 
 
 def tile_for(gpu: Gpu, call: Call, layout: Layout) -> Tile:
-    tiles = TILES[call.operation, call.dtype.itemsize]
+    tiles = TILES["gated" if call.activation else call.operation, call.dtype.itemsize]
     tile = next((tile for tile in tiles if call.rows <= tile.rows), tiles[-1])
-    if call.operation == "forward" and (layout.has_table or layout.group_size % 128 == 64):
-        tile = tile._replace(inputs=min(tile.inputs, 64))
-    # Every stage holds a table's levels as float32, and AMD's processors have 64 KB of shared memory.
-    return tile._replace(stages=2) if layout.has_table or gpu.platform == "hip" else tile
+    if call.operation == "forward" and layout.has_table:
+        # Each look-up holds an address in two registers, and each stage holds the levels as float32.
+        tile = tile._replace(inputs=32)
+    elif call.operation == "forward" and layout.group_size % 128 == 64:
+        tile = tile._replace(inputs=min(tile.inputs, 64))  # keeps a step within one group
+    return tile._replace(stages=2) if gpu.platform == "hip" else tile  # with 64 KB of shared memory
+
+
+def hidden_tile(factors: int) -> Tile:
+    """Every factor is staged in shared memory of its own, which has room for those of q, k and v."""
+    return HIDDEN_TILE if factors <= 3 else HIDDEN_TILE._replace(stages=1)
 
 
 def ceil_div(value: int, divisor: int) -> int:
