@@ -18,8 +18,8 @@ def read_documents(path: Path, tokenizer: Any) -> list[Tensor]:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise ValueError(f"{path}, line {line}: it is not UTF-8 text") from None
+        number = error.object[: error.start].count(b"\n") + 1
+        raise ValueError(f"{path}, line {number}: it is not UTF-8 text") from None
     # splitlines would also cut at the separators that JSON allows inside a string.
     lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     if not lines:

@@ -91,9 +91,7 @@ def export(
 
 def _export_beside(model: nn.Module, folder: Path, format: str, shard_bytes: int) -> None:
     if not isinstance(model, PeftModel):
-        raise TypeError(
-            "to save adapters beside their base, pass the PeftModel that inject_lora or PEFT returned"
-        )
+        raise TypeError("to save adapters beside their base, pass the PeftModel that holds them")
     with new_folder(folder) as staged:
         plain.export(base_of(model), staged, format, shard_bytes=shard_bytes)
         plain_class(model).save_pretrained(model, str(staged))

@@ -30,7 +30,7 @@ def adopt(model: PeftModel) -> PeftModel:
         # Otherwise PEFT merges the float layers that it meets first, and then fails.
         vars(model.base_model)["_check_merge_allowed"] = _refuse_merging
     if hasattr(model.get_base_model(), "hf_quantizer") and type(model) is plain_class(model):
-        model.__class__ = derived(type(model), _saving_methods)
+        model.__class__ = derived(plain_class(model), _saving_methods)
     return model
 
 
@@ -85,7 +85,7 @@ def base_of(model: PeftModel) -> PreTrainedModel:
     return base
 
 
-def list_adapters(model: PeftModel, folder: Path, names: list[str] | None = None) -> None:
+def list_adapters(model: Any, folder: Path, names: list[str] | None = None) -> None:
     names = names or list(model.peft_config)
     active = [name for name in model.base_model.active_adapters if name in names]
     write_json(folder / ADAPTER_LIST, {"adapters": names, "active": active})

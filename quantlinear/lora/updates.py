@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from quantlinear import ops
@@ -57,7 +56,8 @@ def _replacement(original: nn.Module, saved: nn.Module, key: str) -> tuple[Tenso
 
 def _chain(wrapper: Any) -> list[Any]:
     """The wrappers of one layer, from the inside out."""
-    return [*_chain(wrapper.base_layer), wrapper] if isinstance(wrapper, BaseTunerLayer) else []
+    inner = wrapper._modules.get("base_layer")
+    return [] if inner is None else [*_chain(inner), wrapper]
 
 
 def _active(wrapper: Any) -> list[str]:
@@ -103,7 +103,7 @@ def _float_copy(module: nn.Module, **children: nn.Module) -> Any:
 
 
 def float_base(name_or_path: str | os.PathLike[str], unwrapped: Unwrapped) -> Weights:
-    """The weights of the float model that the packed one was made from, after checking that it is that one."""
+    """The weights of the float model that the packed one was made from, checked to be that one's."""
     source, model = open_source(name_or_path), unwrapped.model
     tensors = find_weights(source.folder, lambda _: False, False, None)
 
@@ -127,6 +127,6 @@ def float_base(name_or_path: str | os.PathLike[str], unwrapped: Unwrapped) -> We
 
 
 def _agrees(original: Tensor, ours: Tensor) -> bool:
-    """Norms differ by a cast at most. Two bits leave an error near half the weight; a stranger, 1.4 times it."""
+    """Norms differ by a cast at most. Two bits leave an error near 0.5, and another model one of 1.4."""
     bound = 0.01 if original.dim() == 1 else 0.9
     return bool(torch.dist(original, ours) <= bound * original.norm())
