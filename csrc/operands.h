@@ -81,6 +81,11 @@ inline DType float_dtype(const char* name, ScalarType type) {
 // The memory of a tensor, which is replaced by a contiguous copy if need be. The view lives as long as it
 // does.
 inline char* contiguous_data(Tensor& tensor) {
+  int64_t storage_bytes;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &storage_bytes));
+  // FSDP and offloaders free a tensor's storage and keep its shape.
+  if (storage_bytes == 0 && tensor.numel() > 0)
+    refuse("a tensor of shape ", tensor.sizes(), " has no memory: its storage was freed");
   if (!tensor.is_contiguous()) tensor = torch::stable::contiguous(tensor);
   return static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
 }

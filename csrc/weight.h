@@ -21,6 +21,7 @@ struct Matrix {
   int64_t rows = 0;
   int64_t columns = 0;
 
+  int64_t row_bytes() const { return columns * size_of(dtype); }
   char* at(int64_t row, int64_t column = 0) const { return data + (row * columns + column) * size_of(dtype); }
 };
 

@@ -177,8 +177,10 @@ class QuantLinear(nn.Linear):
             )
 
         self.compute_dtype = fn(torch.empty(0, dtype=self.compute_dtype, device=self.qweight.device)).dtype
+        record = self.record
         super()._apply(keeping_integers, recurse)
-        self.record = self.format.to_record(self.record.device)  # to_empty leaves garbage in it
+        if self.record is not record:  # to_empty leaves garbage in it
+            self.record = self.format.to_record(self.record.device)
         return self
 
     def _load_from_state_dict(

@@ -40,9 +40,9 @@ class LazyWeight(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == Tensor.data.__set__ and isinstance(args[0], cls):  # type: ignore[attr-defined]
+        if func in _WRITES and isinstance(args[0], cls):
             raise RuntimeError(READ_ONLY)
-        if func in _NEED_MEMORY:
+        if func in _NEED_MEMORY or func in _WRITES:
             args = tree_map_only(cls, lambda weight: weight.read(), args)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
@@ -55,23 +55,27 @@ class LazyWeight(Tensor):
             if argument.is_write and any(isinstance(leaf, cls) for leaf in tree_leaves(value)):
                 raise RuntimeError(READ_ONLY)
         if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
-            return cls._like(args[0], args[0].read)
-        args, kwargs = tree_map_only(cls, lambda weight: weight.read(), (args, kwargs))
-        result = func(*args, **kwargs)
+            return args[0]._like(args[0], args[0].read)
+        dense_args, kwargs = tree_map_only(cls, lambda weight: weight.read(), (args, kwargs))
+        result = func(*dense_args, **kwargs)
+        if not func.is_view:
+            return result
+
         # A write to a view would vanish with the temporary behind it, so views are read-only too.
-        return (
-            tree_map_only(Tensor, lambda view: cls._like(view, lambda: view), result)
-            if func.is_view
-            else result
-        )
+        def guarded(view: Tensor) -> Tensor:
+            aliases = torch._C._is_alias_of(view, dense_args[0])
+            return args[0]._like(view, lambda: view) if aliases else view
 
-    @classmethod
-    def _like(cls, tensor: Tensor, read: Callable[[], Tensor]) -> LazyWeight:
-        layout = {"strides": tensor.stride(), "storage_offset": tensor.storage_offset()}
-        return cls(read, tensor.shape, tensor.dtype, tensor.device, **layout)
+        return tree_map_only(Tensor, guarded, result)
+
+    def _like(self, view: Tensor, read: Callable[[], Tensor]) -> LazyWeight:
+        layout = {"strides": view.stride(), "storage_offset": view.storage_offset()}
+        with torch.inference_mode(self.is_inference()):  # a view shares its base's version counter
+            return LazyWeight(read, view.shape, view.dtype, view.device, **layout)
 
 
+_WRITES = (Tensor.data.__set__, Tensor.share_memory_)  # type: ignore[attr-defined]
 _NEED_MEMORY = (
     *(Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__, Tensor.__format__),
-    *(Tensor.__deepcopy__, Tensor.__reduce_ex__),
+    *(Tensor.__deepcopy__, Tensor.__reduce_ex__, Tensor.contiguous),
 )

@@ -1,13 +1,12 @@
 // x in the forms that the kernels read.
 //
 // Integer multiplies are two to four times as fast as float ones, so each block of 128 inputs is scaled by a
-// power of two and rounded to 16 or 24 bits. That is finer than x's own type unless a block holds an extreme
-// outlier. Each token is therefore checked, and one that would lose too much moves on to the next, more
-// exact, method.
+// power of two and rounded to 16 or 24 bits. error_estimate.h finds the rare tokens for which that is too
+// coarse.
 
 enum class Method {
   kRow16,      // row kernel, x in 16 bits
-  kRow24,      // row kernel, x in 24 bits or as floats
+  kRow24,      // row kernel, x in 24 bits
   kTile16,     // tile kernel, x in 16 bits
   kTileFloat,  // tile kernel in float32; takes any token
 };
@@ -25,12 +24,11 @@ struct Layout {
   int lane_codes;   // for the row kernel: consecutive codes in one lane
   int byte_fields;  // for the row kernel: codes in one byte, or 0 if x is not split into bytes
   bool table;       // the sum of a span is limited
-  bool needs_sums;  // offsets are applied as offset * sum(x)
+  bool span_sums;   // for offsets, which are applied as offset * sum(x), or for the error estimate
 
   bool operator==(const Layout& other) const {
     return method == other.method && span == other.span && width == other.width && bits == other.bits &&
-           lane_codes == other.lane_codes && byte_fields == other.byte_fields && table == other.table &&
-           needs_sums == other.needs_sums && !columns == !other.columns &&
+           table == other.table && span_sums == other.span_sums && !columns == !other.columns &&
            (columns == other.columns || std::memcmp(columns, other.columns, width * sizeof(int32_t)) == 0);
   }
 };
@@ -40,12 +38,19 @@ Layout layout_of(const Decoder& decoder, Method method) {
   if (method == Method::kTileFloat) return {method, kMaxSpan, w.width, w.columns, 0, 0, 0, false, false};
   const bool table = w.table != nullptr;
   if (method == Method::kTile16) {
-    return {method, decoder.span, w.width, w.columns, 0, 0, 0, table, w.has_float_offsets()};
+    return {method, decoder.span, w.width, w.columns, 0, 0, 0, table, table || w.has_float_offsets()};
   }
   const bool bytes = kHasByteDot && !table;
   const int lane_codes = bytes && w.bits == 2 && decoder.span > 8 ? 16 : 8;
-  return {method, decoder.span, w.width, w.columns, w.bits, lane_codes, bytes ? lane_codes / 4 : 0,
-          table,  !table};
+  return {method,
+          decoder.span,
+          w.width,
+          w.columns,
+          w.bits,
+          lane_codes,
+          bytes ? lane_codes / 4 : 0,
+          table,
+          method == Method::kRow16};
 }
 
 // Which of a lane's codes the row kernel finds in one byte of one field. 2-bit codes in lanes of eight are
@@ -54,98 +59,121 @@ constexpr int code_in_byte(int bits, int fields, int byte, int field) {
   return (bits == 2 && fields == 2 ? byte % 2 * 2 + byte / 2 : byte) * fields + field;
 }
 
-// Some tokens of x, prepared for one method.
+// Divides kStepBlock values by a power of two and rounds them to integers of so many bits. Returns that step:
+// 0 for a block of zeros, and -1, with the block unchanged, for one that is not finite or too large.
+QL_INLINE float round_block(float* values, int bits, bool meets_table) {
+  I32 largest{};
+  F32 total{};
+  QL_UNROLL for (int i = 0; i < kStepBlock; i += kLanes) {
+    const I32 magnitude = load<I32>(values + i) & 0x7FFFFFFF;  // these order as the floats do
+    largest = magnitude > largest ? magnitude : largest;
+    total += F32(magnitude);
+  }
+  int32_t peak_bits = 0;
+  QL_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+    peak_bits = std::max<int32_t>(peak_bits, largest[lane]);
+  }
+  const float peak = load<float>(&peak_bits);
+  // The range of steps keeps step * scale clear of overflow and underflow.
+  if (!(peak < 0x1p50f)) return -1;
+  if (peak == 0) return 0;
+  // Splitting into signed bytes adds 128 to each lower one, which must not overflow the highest.
+  float least_step = std::max(peak / (127 << (bits - 8)), 0x1p-70f);
+  if (meets_table && bits == 16) least_step = std::max(least_step, sum_lanes(total) / kTablePairSum);
+  const uint32_t power_of_two = (load<uint32_t>(&least_step) + 0x7FFFFF) & 0x7F800000;
+  const float step = load<float>(&power_of_two), inverse = 1 / step;
+  QL_UNROLL for (int i = 0; i < kStepBlock; i += kLanes) {
+    store(values + i, to_float(round_to_int(load<F32>(values + i) * inverse)));
+  }
+  return step;
+}
+
+// A block of tokens, prepared for one method.
 class Prepared {
  public:
   Layout layout;
-  std::vector<int> tokens;  // rows of the block of x; a token's slot is its place in this list
 
-  // Returns the tokens that the method cannot take, and keeps the others.
-  std::vector<int> fill(const Matrix& x) {
+  Prepared() {}
+
+  Prepared(const Matrix& x, const Layout& form) : layout(form), tokens_(x.rows) {
     padded_ = round_up(layout.width, kPanelDepth);
     spans_ = round_up(padded_ / layout.span, kLanes);
-    const int64_t slots = tokens.size();
     const bool is_tile = layout.method == Method::kTile16 || layout.method == Method::kTileFloat;
     value_bytes_ = layout.method == Method::kRow16 || layout.method == Method::kTile16 ? 2 : 4;
     sums_stride_ = layout.method == Method::kRow24 ? padded_ / layout.lane_codes : spans_;
-    const int64_t value_floats = slots * padded_ * value_bytes_ / 4;
-    const int64_t extra_floats = layout.method == Method::kTileFloat ? 0 : slots * (spans_ + sums_stride_);
-    values_ = reinterpret_cast<char*>(storage_.reserve(value_floats + extra_floats));
+    const int64_t value_floats = tokens_ * padded_ * value_bytes_ / 4;
+    values_ = reinterpret_cast<char*>(storage_.reserve(value_floats + tokens_ * (spans_ + sums_stride_ + 1)));
     steps_ = storage_.data() + value_floats;
-    sums_ = steps_ + (extra_floats ? slots * spans_ : 0);
-    block_stride_ = (is_tile ? slots : 1) * kPanelDepth * value_bytes_;
-    slot_stride_ = (is_tile ? kPanelDepth : padded_) * value_bytes_;
+    sums_ = steps_ + tokens_ * spans_;
+    largest_steps_ = sums_ + tokens_ * sums_stride_;
+    block_stride_ = (is_tile ? tokens_ : 1) * kPanelDepth * value_bytes_;
+    token_stride_ = (is_tile ? kPanelDepth : padded_) * value_bytes_;
 
-    in_parallel(slots, slots * padded_ * 16, [&](TaskQueue& queue) {
+    in_parallel(tokens_, tokens_ * padded_ * 16, [&](TaskQueue& queue) {
       Buffer<float> scratch(2 * padded_ + kLanes + padded_ / kStepBlock);
-      queue.drain([&](int64_t slot) {
-        if (!fill_slot(x, slot, scratch.data())) tokens[slot] = ~tokens[slot];
-      });
+      queue.drain([&](int64_t token) { fill(x, token, scratch.data()); });
     });
-    std::vector<int> refused;
-    for (int token : tokens) {
-      if (token < 0) refused.push_back(~token);
-    }
-    if (refused.empty()) return refused;
-    // Closing the gaps is rare enough to be done by starting over.
-    tokens.erase(std::remove_if(tokens.begin(), tokens.end(), is_negative), tokens.end());
-    if (!tokens.empty()) fill(x);
-    return refused;
   }
 
-  // The tile kernel's layout is [block of kPanelDepth][slot][input], the row kernel's [slot][input].
-  char* values(int64_t slot, int64_t block = 0) const {
-    return values_ + block * block_stride_ + slot * slot_stride_;
-  }
-  // For each span, the value of one unit of x.
-  float* steps(int64_t slot) const { return steps_ + slot * spans_; }
-  // The sum of x over each span, or for kRow24 over each lane.
-  float* sums(int64_t slot) const { return sums_ + slot * sums_stride_; }
+  int64_t tokens() const { return tokens_; }
   int64_t spans() const { return spans_; }
 
- private:
-  static bool is_negative(int value) { return value < 0; }
+  // The tile kernel's layout is [block of kPanelDepth][token][input], the row kernel's [token][input].
+  char* values(int64_t token, int64_t block = 0) const {
+    return values_ + block * block_stride_ + token * token_stride_;
+  }
+  // For each span, the value of one unit of x.
+  float* steps(int64_t token) const { return steps_ + token * spans_; }
+  // The sum of x over each span, or for kRow24 over each lane.
+  float* sums(int64_t token) const { return sums_ + token * sums_stride_; }
+  float largest_step(int64_t token) const { return largest_steps_[token]; }
+  // A token with NaN, infinity or a huge value is replaced by zeros, and needs kTileFloat.
+  bool is_held(int64_t token) const { return largest_steps_[token] >= 0; }
 
-  bool fill_slot(const Matrix& x, int64_t slot, float* scratch) {
+ private:
+  void fill(const Matrix& x, int64_t token, float* scratch) {
     float* row = scratch;
-    read_row(x, tokens[slot], row, scratch + padded_);
+    read_row(x, token, row, scratch + padded_);
+    largest_steps_[token] = 0;
     if (layout.method == Method::kTileFloat) {
       for (int64_t k = 0; k < padded_; k += kPanelDepth) {
-        std::memcpy(values(slot, k / kPanelDepth), row + k, kPanelDepth * sizeof(float));
+        std::memcpy(values(token, k / kPanelDepth), row + k, kPanelDepth * sizeof(float));
       }
-      return true;
+      return;
     }
     float* block_steps = scratch + 2 * padded_ + kLanes;
-    if (!choose_steps(row, x.dtype, block_steps)) return false;
-    const bool as_floats = layout.method == Method::kRow24 && !layout.byte_fields;
-    for (int64_t k = 0; k < padded_ && !as_floats; k += kStepBlock) {
-      const F32 inverse = splat(1 / block_steps[k / kStepBlock]);
-      QL_UNROLL for (int i = 0; i < kStepBlock; i += kLanes) {
-        store(row + k + i, to_float(round_to_int(load<F32>(row + k + i) * inverse)));
+    for (int64_t k = 0; k < padded_; k += kStepBlock) {
+      const float step = round_block(row + k, value_bytes_ == 2 ? 16 : 24, layout.table);
+      if (step < 0) {
+        std::fill_n(scratch, 2 * padded_ + kLanes + padded_ / kStepBlock, 0.0f);
+        largest_steps_[token] = step;
+        break;
       }
+      block_steps[k / kStepBlock] = step;
+      largest_steps_[token] = std::max(largest_steps_[token], step);
     }
     // Spans past the row's end get a step of zero, which cancels whatever scale is read for them.
     const int64_t used = ceil_div(layout.width, layout.span);
     const int shift = __builtin_ctz(kStepBlock / layout.span);
-    float* span_steps = steps(slot);
-    for (int64_t j = 0; j < used; ++j) span_steps[j] = as_floats ? 1 : block_steps[j >> shift];
+    float* span_steps = steps(token);
+    for (int64_t j = 0; j < used; ++j) span_steps[j] = block_steps[j >> shift];
     std::fill(span_steps + used, span_steps + spans_, 0.0f);
-    if (layout.needs_sums) write_sums(row, slot, scratch + padded_);
+    if (layout.span_sums || (layout.method == Method::kRow24 && !layout.table))
+      write_sums(row, token, scratch + padded_);
 
     if (layout.method == Method::kTile16) {
-      write_tile_pairs(row, slot);
+      write_tile_pairs(row, token);
     } else if (layout.byte_fields == 4) {
-      write_byte_planes<2, 4>(row, slot);
+      write_byte_planes<2, 4>(row, token);
     } else if (layout.byte_fields == 2) {
-      layout.bits == 2 ? write_byte_planes<2, 2>(row, slot) : write_byte_planes<4, 2>(row, slot);
+      layout.bits == 2 ? write_byte_planes<2, 2>(row, token) : write_byte_planes<4, 2>(row, token);
     } else {
-      write_octets(row, slot, as_floats);
+      write_octets(row, token, layout.method == Method::kRow24);
     }
-    return true;
   }
 
   // The token in stored order, with zeros for padding.
-  void read_row(const Matrix& x, int token, float* row, float* scratch) const {
+  void read_row(const Matrix& x, int64_t token, float* row, float* scratch) const {
     int64_t filled = x.columns;
     if (const int32_t* columns = layout.columns) {
       scratch[0] = 0;  // for column -1
@@ -158,46 +186,6 @@ class Prepared {
     std::fill(row + filled, row + padded_, 0.0f);
   }
 
-  // Whether rounding to these steps keeps the result within its bound even if the largest inputs meet zero
-  // weights. So the error is held against the geometric mean of the magnitudes, which outliers barely move.
-  bool choose_steps(const float* row, DType dtype, float* block_steps) const {
-    // Adding 128 to each lower byte, as splitting into signed bytes does, must not overflow the highest.
-    const float limit = value_bytes_ == 2 ? 127 << 8 : 127 << 16;
-    const float sum_share = layout.table && value_bytes_ == 2 ? limit / kTablePairSum : 0;
-    double error = 0;
-    F32 exponents{};
-    I32 nonzero{};
-    for (int64_t k = 0; k < padded_; k += kStepBlock) {
-      I32 largest{}, logs{};
-      F32 total{};
-      QL_UNROLL for (int i = 0; i < kStepBlock; i += kLanes) {
-        const I32 magnitude =
-            load<I32>(row + k + i) & 0x7FFFFFFF;  // as integers, these order as the floats do
-        largest = magnitude > largest ? magnitude : largest;
-        total += F32(magnitude);
-        logs += magnitude >> 20;
-        nonzero -= magnitude > 0;
-      }
-      exponents += to_float(logs);
-      int32_t peak_bits = 0;
-      QL_UNROLL for (int lane = 0; lane < kLanes; ++lane) peak_bits =
-          std::max<int32_t>(peak_bits, largest[lane]);
-      const float peak = load<float>(&peak_bits);
-      // The range keeps step * scale clear of overflow and underflow, and shuts out NaN and infinity.
-      if (!(peak < 0x1p50f)) return false;
-      const float least_step = std::max(std::max(peak, sum_lanes(total) * sum_share) / limit, 0x1p-70f);
-      const uint32_t power_of_two = (load<uint32_t>(&least_step) + 0x7FFFFF) & 0x7F800000;
-      const float step = block_steps[k / kStepBlock] = load<float>(&power_of_two);
-      if (peak > 0) error += double(step) * step * (kStepBlock / 12.0);
-    }
-    const float count = sum_lanes(to_float(nonzero));
-    if (count == 0) return true;
-    const int32_t typical_bits = int32_t(sum_lanes(exponents) / count * (1 << 20));
-    const double tolerance = dtype == DType::kFloat32 ? 8e-6 : dtype == DType::kFloat16 ? 8e-4 : 5e-3;
-    const double allowed = tolerance * load<float>(&typical_bits);
-    return error <= allowed * allowed * count;
-  }
-
   // out[i] holds element i of each lane's run of kCodes.
   template <int kCodes>
   static QL_INLINE void load_lanes(const float* source, F32 (&out)[kCodes]) {
@@ -208,7 +196,7 @@ class Prepared {
     }
   }
 
-  void write_sums(const float* row, int64_t slot, float* octet_sums) const {
+  void write_sums(const float* row, int64_t token, float* octet_sums) const {
     for (int64_t k = 0; k < padded_; k += 8 * kLanes) {
       F32 v[8];
       load_lanes(row + k, v);
@@ -220,8 +208,8 @@ class Prepared {
         octet_sums[j] = octet_sums[2 * j] + octet_sums[2 * j + 1];
     }
     const int shift = __builtin_ctz(layout.span / length);
-    const float* span_steps = steps(slot);
-    float* target = sums(slot);
+    const float* span_steps = steps(token);
+    float* target = sums(token);
     for (int64_t j = 0; j < padded_ / length; ++j) target[j] = octet_sums[j] * span_steps[j >> shift];
     std::fill(target + padded_ / length, target + sums_stride_, 0.0f);
   }
@@ -230,9 +218,9 @@ class Prepared {
   static QL_INLINE U32 to_pair(F32 low, F32 high) { return (to_bits(low) & 0xFFFF) | to_bits(high) << 16; }
 
   // For each octet, its four pairs one after the other.
-  void write_tile_pairs(const float* row, int64_t slot) const {
+  void write_tile_pairs(const float* row, int64_t token) const {
     for (int64_t k = 0; k < padded_; k += 8) {
-      char* target = values(slot, k / kPanelDepth) + k % kPanelDepth * 2;
+      char* target = values(token, k / kPanelDepth) + k % kPanelDepth * 2;
       typedef float Floats __attribute__((vector_size(16)));
       typedef int32_t Ints __attribute__((vector_size(16)));
       typedef uint32_t Words __attribute__((vector_size(16)));
@@ -243,11 +231,11 @@ class Prepared {
   }
 
   // For each vector of octets, the vectors that meet its levels.
-  void write_octets(const float* row, int64_t slot, bool as_floats) const {
+  void write_octets(const float* row, int64_t token, bool as_floats) const {
     for (int64_t k = 0; k < padded_; k += 8 * kLanes) {
       F32 v[8];
       load_lanes(row + k, v);
-      char* target = values(slot) + k * value_bytes_;
+      char* target = values(token) + k * value_bytes_;
       for (int i = 0; i < (as_floats ? 8 : 4); ++i) {
         store(target + i * kVectorBytes, as_floats ? U32(v[i]) : to_pair(v[i], v[i + 4]));
       }
@@ -256,9 +244,9 @@ class Prepared {
 
   // For each vector of codes, [plane][field] vectors of signed bytes, with x = sum of 256^plane * byte.
   template <int kBits, int kFields>
-  void write_byte_planes(const float* row, int64_t slot) const {
+  void write_byte_planes(const float* row, int64_t token) const {
     const int planes = value_bytes_ == 2 ? 2 : 3;
-    char* target = values(slot);
+    char* target = values(token);
     for (int64_t k = 0; k < padded_; k += 4 * kFields * kLanes) {
       F32 v[4 * kFields];
       load_lanes(row + k, v);
@@ -279,7 +267,7 @@ class Prepared {
 
   Buffer<float> storage_;
   char* values_ = nullptr;
-  float *steps_ = nullptr, *sums_ = nullptr;
-  int64_t padded_ = 0, spans_ = 0, sums_stride_ = 0, block_stride_ = 0, slot_stride_ = 0;
+  float *steps_ = nullptr, *sums_ = nullptr, *largest_steps_ = nullptr;
+  int64_t tokens_ = 0, padded_ = 0, spans_ = 0, sums_stride_ = 0, block_stride_ = 0, token_stride_ = 0;
   int value_bytes_ = 0;
 };

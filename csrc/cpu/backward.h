@@ -102,8 +102,7 @@ void backward(const std::vector<Matrix>& grads, const std::vector<Weight>& weigh
     std::vector<float> totals(result.rows * stride);
     for (size_t i = 0; i < weights.size(); ++i) {
       const Weight& w = weights[i];
-      Prepared grad;
-      prepare_dense(token_block(grads[i], first, block_tokens), grad);
+      const Prepared grad = prepare_dense(token_block(grads[i], first, block_tokens));
       // A permuted weight sums in its own order first.
       std::vector<float> stored(w.columns ? totals.size() : 0), reordered(w.columns ? w.width : 0);
       float* sums = w.columns ? stored.data() : totals.data();

@@ -10,9 +10,9 @@ void multiply_dense_rows(const Matrix& matrix, const Prepared& x, int64_t row, i
   I32 in_row;
   for (int lane = 0; lane < kLanes; ++lane) in_row[lane] = lane < rest ? -1 : 0;
   Buffer<char> last;
-  for (size_t slot = 0; slot < x.tokens.size(); ++slot) {
+  for (int64_t token = 0; token < x.tokens(); ++token) {
     const auto inputs = [&](int64_t k) {
-      return load<F32>(x.values(slot, k / kPanelDepth) + k % kPanelDepth * sizeof(float));
+      return load<F32>(x.values(token, k / kPanelDepth) + k % kPanelDepth * sizeof(float));
     };
     for (int turn = 0; turn < turns; ++turn) {
       const char* starts[kDenseStreams];
@@ -33,7 +33,7 @@ void multiply_dense_rows(const Matrix& matrix, const Prepared& x, int64_t row, i
             source = padded_copy(source, rest * size_of(kDType), last);
           totals[s] += F32(I32(load_floats<kDType>(source)) & in_row) * inputs(whole);
         }
-        if (s * turns + turn < rows) sums.of(x.tokens[slot])[s * turns + turn] += sum_lanes(totals[s]);
+        if (s * turns + turn < rows) sums.of(token)[s * turns + turn] += sum_lanes(totals[s]);
       }
     }
   }
@@ -61,7 +61,7 @@ void load_dense_panel(const Matrix& matrix, int64_t row, int rows, int64_t k, in
 // Adds the products of rows `row .. row + rows` to sums[token][0 .. rows]. With more than kMaxRowTokens
 // tokens, whole panels of `sums` are written.
 void multiply_dense(const Matrix& matrix, const Prepared& x, int64_t row, int rows, SumRows sums) {
-  if (x.tokens.size() <= kMaxRowTokens) {
+  if (x.tokens() <= kMaxRowTokens) {
     return with_dtype(matrix.dtype, [&](auto type) {
       multiply_dense_rows<decltype(type)::value>(matrix, x, row, rows, sums);
     });

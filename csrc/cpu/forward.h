@@ -3,20 +3,24 @@
 
 constexpr int64_t kTaskRows = 32;  // the fewest outputs in a task: whole panels, on every instruction set
 
-// The fastest method for so many tokens. `narrow` allows x in 16 bits, and `rounded` in 24.
-Method choose_method(const Decoder& decoder, int64_t tokens, bool narrow, bool rounded = true) {
-  narrow = narrow && decoder.integer_table.is_close;
+// The fewest bits that x may be rounded to.
+enum class Precision { k16, k24, kExact };
+
+Precision first_precision(DType dtype) { return dtype == DType::kFloat32 ? Precision::k24 : Precision::k16; }
+
+Method choose_method(const Decoder& decoder, int64_t tokens, Precision precision) {
+  const bool narrow = precision == Precision::k16 && decoder.integer_table.is_close;
   const bool by_rows = tokens <= kMaxRowTokens && (decoder.weight.bits == 2 || decoder.weight.bits == 4);
-  if (by_rows && rounded) return narrow ? Method::kRow16 : Method::kRow24;
+  if (by_rows && precision != Precision::kExact) return narrow ? Method::kRow16 : Method::kRow24;
   return narrow ? Method::kTile16 : Method::kTileFloat;
 }
 
 const char* describe(const Weight& weight, DType dtype, int64_t tokens) {
   const Decoder decoder(weight);
-  const Layout layout = layout_of(decoder, choose_method(decoder, tokens, dtype != DType::kFloat32));
-  if (layout.method == Method::kRow16) return "row int16";
-  if (layout.method == Method::kRow24) return layout.byte_fields ? "row int24" : "row float32";
-  return layout.method == Method::kTile16 ? "tile int16" : "tile float32";
+  const Method method = choose_method(decoder, tokens, first_precision(dtype));
+  if (method == Method::kRow16) return "row int16";
+  if (method == Method::kRow24) return "row int24";
+  return method == Method::kTile16 ? "tile int16" : "tile float32";
 }
 
 // Tokens are taken a block at a time, so that their prepared form stays in the last-level cache.
@@ -29,36 +33,43 @@ Matrix token_block(const Matrix& matrix, int64_t first, int64_t tokens) {
   return {matrix.at(first), matrix.dtype, std::min(tokens, matrix.rows - first), matrix.columns};
 }
 
-std::vector<int> all_tokens(const Matrix& x) {
-  std::vector<int> tokens(x.rows);
-  std::iota(tokens.begin(), tokens.end(), 0);
-  return tokens;
-}
-
 // x as floats in its own column order.
-void prepare_dense(const Matrix& x, Prepared& prepared) {
-  prepared.layout = {Method::kTileFloat, kMaxSpan, x.columns, nullptr, 0, 0, 0, false, false};
-  prepared.tokens = all_tokens(x);
-  prepared.fill(x);
+Prepared prepare_dense(const Matrix& x) {
+  return Prepared(x, {Method::kTileFloat, kMaxSpan, x.columns, nullptr, 0, 0, 0, false, false});
 }
 
-// One block of tokens through all projections.
+struct Call {
+  const std::vector<Projection>& projections;
+  const std::vector<Decoder>& decoders;
+  Activation activation;
+};
+
+// One block of tokens through all projections, at one precision.
 class ForwardBlock {
  public:
-  ForwardBlock(const Matrix& x, const std::vector<Projection>& projections,
-               const std::vector<Decoder>& decoders)
-      : x_(x), projections_(projections), decoders_(decoders), inputs_(projections.size()) {
-    // Each weight takes three passes at most, and the pointers into this list must stay valid.
-    prepared_.reserve(3 * projections.size());
-    for (size_t i = 0; i < projections.size(); ++i) prepare(i);
+  ForwardBlock(const Matrix& x, const Call& call, Precision precision)
+      : x_(x),
+        projections_(call.projections),
+        decoders_(call.decoders),
+        activation_(call.activation),
+        inputs_(projections_.size()) {
+    for (size_t i = 0; i < inputs_.size(); ++i) prepare(i, precision);
     apply_lora_a();
   }
 
-  void run(Activation activation, const std::vector<Matrix>& outputs, int64_t first_token) {
-    int64_t tasks = 0, weights = 0;
+  // Returns the tokens whose results need a higher precision.
+  std::vector<int64_t> run(const std::vector<Matrix>& outputs, int64_t first_token) {
     const int64_t task_rows = rows_per_task(outputs), task_sums = x_.rows * task_rows;
+    int64_t tasks = 0, weights = 0, estimates = 0;
     for (const Matrix& y : outputs) tasks += ceil_div(y.columns, task_rows);
-    for (const Decoder& decoder : decoders_) weights += decoder.weight.out_features * decoder.weight.width;
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      const Weight& w = decoders_[i].weight;
+      weights += w.out_features * w.width;
+      inputs_[i].first_estimate = estimates;
+      estimates += ceil_div(w.out_features, task_rows);
+    }
+    // Each task has entries of its own, so that they add up in a fixed order.
+    std::vector<Energies> energies(estimates * x_.rows);
     in_parallel(tasks, weights * x_.rows, [&](TaskQueue& queue) {
       Worker worker;
       const SumRows sums{worker.sums.reserve(2 * task_sums), task_rows};
@@ -67,28 +78,32 @@ class ForwardBlock {
         for (; task * task_rows >= outputs[i].columns; ++i) task -= ceil_div(outputs[i].columns, task_rows);
         const int64_t row = task * task_rows;
         const int rows = std::min(task_rows, outputs[i].columns - row);
-        project(worker, i, row, rows, sums);
-        if (activation != Activation::kNone) {
-          project(worker, 1, row, rows, sums.from(task_sums));
-          apply_gate(activation, task_sums, sums.first, sums.first + task_sums);
+        project(worker, i, row, rows, sums, &energies[(inputs_[i].first_estimate + task) * x_.rows]);
+        if (activation_ != Activation::kNone) {
+          project(worker, 1, row, rows, sums.from(task_sums),
+                  &energies[(inputs_[1].first_estimate + task) * x_.rows]);
+          apply_gate(activation_, task_sums, sums.first, sums.first + task_sums);
         }
         for (int64_t t = 0; t < x_.rows; ++t) {
           write_floats(sums.of(t), rows, outputs[i].dtype, outputs[i].at(first_token + t, row));
         }
       });
     });
+    return imprecise_tokens(energies, task_rows);
   }
 
  private:
   struct Inputs {
-    Layout first_choice;
-    const Prepared *begin, *end;  // between them, these hold every token once
-    Prepared hidden;              // lora_scale * x A^T
+    const Prepared* x;  // its own, or an earlier projection's
+    Prepared own;
+    Prepared hidden;  // lora_scale * x A^T
+    int64_t first_estimate;
   };
 
   struct Worker {
     RowKernel by_rows;
     TileKernel by_tiles;
+    ErrorEstimate estimate;
     Buffer<float> sums;
   };
 
@@ -100,27 +115,15 @@ class ForwardBlock {
     return kTaskRows * std::clamp<int64_t>(rows / (kTaskRows * 3 * thread_count()), 1, 8);
   }
 
-  void prepare(size_t index) {
-    const Decoder& decoder = decoders_[index];
+  void prepare(size_t index, Precision precision) {
+    const Layout layout = layout_of(decoders_[index], choose_method(decoders_[index], x_.rows, precision));
     Inputs& inputs = inputs_[index];
-    Method method = choose_method(decoder, x_.rows, x_.dtype != DType::kFloat32);
-    inputs.first_choice = layout_of(decoder, method);
     for (size_t earlier = 0; earlier < index; ++earlier) {
-      if (decoders_[earlier].weight.bits == decoder.weight.bits &&
-          inputs_[earlier].first_choice == inputs.first_choice) {
-        inputs.begin = inputs_[earlier].begin, inputs.end = inputs_[earlier].end;
-        return;
-      }
+      inputs.x = inputs_[earlier].x;
+      if (inputs.x->layout == layout) return;
     }
-    inputs.begin = prepared_.data() + prepared_.size();
-    for (std::vector<int> tokens = all_tokens(x_); !tokens.empty();) {
-      Prepared& prepared = prepared_.emplace_back();
-      prepared.layout = layout_of(decoder, method);
-      prepared.tokens = std::move(tokens);
-      tokens = prepared.fill(x_);
-      method = choose_method(decoder, tokens.size(), false, method != Method::kRow24);
-    }
-    inputs.end = prepared_.data() + prepared_.size();
+    inputs.own = Prepared(x_, layout);
+    inputs.x = &inputs.own;
   }
 
   // All A factors share one copy of x and one round of the threads.
@@ -138,8 +141,7 @@ class ForwardBlock {
       }
     }
     if (tasks.empty()) return;
-    Prepared x;
-    prepare_dense(x_, x);
+    const Prepared x = prepare_dense(x_);
     std::vector<float> hidden(x_.rows * stride), scaled;
     // Reading a float from memory takes as long as sixteen multiply-adds on packed weights.
     in_parallel(tasks.size(), (x_.rows + 16) * stride * x_.columns, [&](TaskQueue& queue) {
@@ -159,32 +161,72 @@ class ForwardBlock {
         for (int64_t r = 0; r < rank; ++r)
           scaled[t * rank + r] = p.lora_scale * hidden[t * stride + task.column + r];
       }
-      prepare_dense({reinterpret_cast<char*>(scaled.data()), DType::kFloat32, x_.rows, rank},
-                    inputs_[task.projection].hidden);
+      inputs_[task.projection].hidden =
+          prepare_dense({reinterpret_cast<char*>(scaled.data()), DType::kFloat32, x_.rows, rank});
     }
   }
 
-  void project(Worker& worker, size_t index, int64_t row, int rows, SumRows sums) const {
+  void project(Worker& worker, size_t index, int64_t row, int rows, SumRows sums, Energies* energies) const {
     const Projection& p = projections_[index];
-    const Inputs& inputs = inputs_[index];
+    const Prepared& x = *inputs_[index].x;
     start_sums(p.bias, row, rows, x_.rows, sums);
-    for (const Prepared* x = inputs.begin; x != inputs.end; ++x) {
-      if (x->tokens.empty()) continue;
-      if (x->layout.method == Method::kRow16 || x->layout.method == Method::kRow24) {
-        worker.by_rows.run(decoders_[index], *x, row, rows, sums);
-      } else {
-        worker.by_tiles.run(decoders_[index], *x, row, rows, sums);
+    if (x.layout.method == Method::kRow16 || x.layout.method == Method::kRow24) {
+      worker.by_rows.run(decoders_[index], x, row, rows, sums);
+    } else {
+      worker.by_tiles.run(decoders_[index], x, row, rows, sums);
+    }
+    if (p.lora_b.data) multiply_dense(p.lora_b, inputs_[index].hidden, row, rows, sums);
+    if (x.layout.method != Method::kTileFloat)
+      worker.estimate.run(decoders_[index], x, row, rows, sums, energies);
+  }
+
+  std::vector<int64_t> imprecise_tokens(std::vector<Energies>& energies, int64_t task_rows) const {
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      Energies* totals = &energies[inputs_[i].first_estimate * x_.rows];
+      for (int64_t task = 1; task * task_rows < decoders_[i].weight.out_features; ++task) {
+        for (int64_t t = 0; t < x_.rows; ++t) totals[t] += totals[task * x_.rows + t];
       }
     }
-    if (p.lora_b.data) multiply_dense(p.lora_b, inputs.hidden, row, rows, sums);
+    std::vector<int64_t> tokens;
+    for (int64_t t = 0; t < x_.rows; ++t) {
+      bool is_precise = true;
+      for (const Inputs& inputs : inputs_) {
+        is_precise &=
+            inputs.x->is_held(t) && energies[inputs.first_estimate * x_.rows + t].within_bound(x_.dtype);
+      }
+      if (!is_precise) tokens.push_back(t);
+    }
+    return tokens;
   }
 
   const Matrix x_;
   const std::vector<Projection>& projections_;
   const std::vector<Decoder>& decoders_;
+  const Activation activation_;
   std::vector<Inputs> inputs_;
-  std::vector<Prepared> prepared_;
 };
+
+// Tokens that come out too imprecise are gathered and run again, until the exact method takes what is left.
+void run_block(const Matrix& x, const Call& call, Precision precision, const std::vector<Matrix>& outputs,
+               int64_t first_token) {
+  const std::vector<int64_t> tokens = ForwardBlock(x, call, precision).run(outputs, first_token);
+  if (tokens.empty()) return;
+  std::vector<Buffer<char>> memory(outputs.size() + 1);
+  const auto gathered_like = [&](const Matrix& whole, size_t index) {
+    const int64_t count = tokens.size();
+    return Matrix{memory[index].reserve(count * whole.row_bytes()), whole.dtype, count, whole.columns};
+  };
+  const Matrix inputs = gathered_like(x, outputs.size());
+  std::vector<Matrix> results;
+  for (size_t i = 0; i < outputs.size(); ++i) results.push_back(gathered_like(outputs[i], i));
+  for (int64_t t = 0; t < inputs.rows; ++t) std::memcpy(inputs.at(t), x.at(tokens[t]), x.row_bytes());
+  run_block(inputs, call, Precision(int(precision) + 1), results, 0);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    for (int64_t t = 0; t < inputs.rows; ++t) {
+      std::memcpy(outputs[i].at(first_token + tokens[t]), results[i].at(t), results[i].row_bytes());
+    }
+  }
+}
 
 // Calls `body(first_token, tokens)` for each block. Threads normally share a block's `tasks`; with too few of
 // those, each thread takes whole blocks instead.
@@ -204,6 +246,7 @@ void forward(const Matrix& x, const std::vector<Projection>& projections, Activa
   for (const Projection& p : projections) decoders.emplace_back(p.weight);
   for (const Matrix& y : outputs) tasks += ceil_div(y.columns, kTaskRows);
   for_each_token_block(x.rows, x.columns, tasks, [&](int64_t first, int64_t tokens) {
-    ForwardBlock(token_block(x, first, tokens), projections, decoders).run(activation, outputs, first);
+    run_block(token_block(x, first, tokens), {projections, decoders, activation}, first_precision(x.dtype),
+              outputs, first);
   });
 }

@@ -10,6 +10,7 @@
 #include "panel.h"        // a few weight rows, decoded into the cache
 #include "tile_kernel.h"  // many tokens against a panel
 #include "dense_kernel.h" // LoRA's factors
+#include "error_estimate.h" // which tokens need a more exact method
 #include "epilogue.h"     // bias and the gated activation
 #include "forward.h"
 #include "backward.h"     // dX and dequantize

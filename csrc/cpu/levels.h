@@ -10,19 +10,22 @@ constexpr float kTablePairSum = 530'000;  // the most that the magnitudes of a s
 
 struct IntegerTable {
   int16_t levels[16] = {};
-  float unit = 1;
+  float largest = 0, unit = 1;
+  float bias = 0;        // the mean rounding error of the levels, with an allowance for uneven use of them
   bool is_close = true;  // whether rounding moves no level by more than half of float16's error bound
 
   explicit IntegerTable(const float* table) {
     if (!table) return;
-    float largest = 0;
     for (int i = 0; i < 16; ++i) largest = std::max(largest, std::fabs(table[i]));
     unit = largest / kTablePairLimit;
+    float sum = 0, squares = 0;
     for (int i = 0; i < 16 && is_close; ++i) {
-      const float exact = table[i] / unit, rounded = __builtin_rintf(exact);
-      is_close = std::isfinite(exact) && std::fabs(rounded - exact) <= 5e-4f * std::fabs(exact);
+      const float exact = table[i] / unit, rounded = __builtin_rintf(exact), error = rounded - exact;
+      is_close = std::isfinite(exact) && std::fabs(error) <= 5e-4f * std::fabs(exact);
       if (is_close) levels[i] = int16_t(rounded);
+      sum += error, squares += error * error;
     }
+    bias = unit * (std::fabs(sum / 16) + std::sqrt(squares / 16) / 8);
   }
 };
 

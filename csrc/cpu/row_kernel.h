@@ -134,12 +134,12 @@ class RowKernel {
         Statistics::prefetch_row(w, rows[s] + rows_ahead);
       }
 
-      for (size_t slot = 0; slot < task.x.tokens.size(); ++slot) {
+      for (int64_t token = 0; token < task.x.tokens(); ++token) {
         F32 totals[kStreams];
-        scale_steps<Codec::kOffsetsByLane>(task, slot, rows, factors, stride, offset_totals_);
+        scale_steps<Codec::kOffsetsByLane>(task, token, rows, factors, stride, offset_totals_);
         QL_UNROLL for (int s = 0; s < kStreams; ++s) totals[s] = offset_totals_[s];
-        const char* inputs = task.x.values(slot);
-        const float* x_sums = task.x.sums(slot);
+        const char* inputs = task.x.values(token);
+        const float* x_sums = task.x.sums(token);
         for (int64_t v = 0; v < vectors; ++v) {
           U32 x[Codec::kInputs];
           QL_UNROLL for (int i = 0; i < Codec::kInputs; ++i) {
@@ -158,7 +158,7 @@ class RowKernel {
             }
           }
         }
-        float* sums = task.sums.of(task.x.tokens[slot]);
+        float* sums = task.sums.of(token);
         QL_UNROLL for (int s = 0; s < kStreams; ++s) {
           const int output = turn * turn_rows + s * stream_rows;
           if (output < task.rows) sums[output] += sum_lanes(totals[s]);
@@ -170,11 +170,11 @@ class RowKernel {
   // Writes each row's scale * step to `factors`. Offsets either go into `totals` at once, or after the
   // factors, to be subtracted lane by lane: that keeps the running sum small, as float32's bound needs.
   template <bool kOffsetsByLane>
-  __attribute__((noinline)) void scale_steps(const Task& task, int slot, const int64_t (&rows)[kStreams],
+  __attribute__((noinline)) void scale_steps(const Task& task, int token, const int64_t (&rows)[kStreams],
                                              float* factors, int64_t stride, F32 (&totals)[kStreams]) {
     const Weight& w = task.decoder.weight;
     const int64_t spans = task.decoder.spans;
-    const float *steps = task.x.steps(slot), *x_sums = task.x.sums(slot);
+    const float *steps = task.x.steps(token), *x_sums = task.x.sums(token);
     const bool is_table = w.table, float_offsets = w.has_float_offsets();
     const float unit = task.x.layout.method == Method::kRow16 ? task.decoder.integer_table.unit : 1;
     statistics_.visit(w, task.decoder.span, 0, spans, [&](auto read_row) __attribute__((always_inline)) {

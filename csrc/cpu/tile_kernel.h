@@ -11,8 +11,8 @@ struct Tile {
 };
 
 template <int kTokens>
-void multiply_floats(const Tile& tile, int slot) {
-  const float* x = reinterpret_cast<const float*>(tile.x.values(slot, tile.block));
+void multiply_floats(const Tile& tile, int token) {
+  const float* x = reinterpret_cast<const float*>(tile.x.values(token, tile.block));
   F32 totals[kTokens][kPanelVectors] = {};
   for (int first = 0; first < tile.depth; first += 4) {
     QL_UNROLL for (int line = 0; line < kTokens * 16; line += kCacheLine) {
@@ -26,7 +26,7 @@ void multiply_floats(const Tile& tile, int slot) {
     }
   }
   QL_UNROLL for (int t = 0; t < kTokens; ++t) {
-    float* sums = tile.sums.of(tile.x.tokens[slot + t]);
+    float* sums = tile.sums.of(token + t);
     QL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
       store(sums + v * kLanes, load<F32>(sums + v * kLanes) + totals[t][v]);
     }
@@ -35,17 +35,17 @@ void multiply_floats(const Tile& tile, int slot) {
 
 // A span's products add up exactly in int32, and are scaled once.
 template <int kTokens>
-void multiply_pairs(const Tile& tile, int slot) {
+void multiply_pairs(const Tile& tile, int token) {
   constexpr int kTokenPairs = kPanelDepth / 2;
-  const char* x = tile.x.values(slot, tile.block);
+  const char* x = tile.x.values(token, tile.block);
   const int span_pairs = tile.x.layout.span / 2, pairs = tile.depth / 2;
   const int64_t first_span = tile.block * (kPanelDepth / tile.x.layout.span), stride = tile.x.spans();
-  const float *steps = tile.x.steps(slot) + first_span, *x_sums = tile.x.sums(slot) + first_span;
-  const bool has_offsets = tile.x.layout.needs_sums;
+  const float *steps = tile.x.steps(token) + first_span, *x_sums = tile.x.sums(token) + first_span;
+  const bool has_offsets = tile.x.layout.span_sums && !tile.x.layout.table;
   const auto weights = tile.weights;
   const Panel& panel = *tile.statistics;
   float* sums[kTokens];
-  QL_UNROLL for (int t = 0; t < kTokens; ++t) sums[t] = tile.sums.of(tile.x.tokens[slot + t]);
+  QL_UNROLL for (int t = 0; t < kTokens; ++t) sums[t] = tile.sums.of(token + t);
 
   for (int j = 0, first = 0; first < pairs; ++j) {
     U32 dots[kTokens][kPanelVectors] = {};
@@ -76,21 +76,20 @@ void multiply_pairs(const Tile& tile, int slot) {
 }
 
 template <bool kPairs, int kTokens = kTileTokens>
-QL_INLINE void multiply_tokens(const Tile& tile, int slot, int tokens) {
+QL_INLINE void multiply_tokens(const Tile& tile, int token, int tokens) {
   if (tokens == kTokens)
-    return kPairs ? multiply_pairs<kTokens>(tile, slot) : multiply_floats<kTokens>(tile, slot);
-  if constexpr (kTokens > 1) multiply_tokens<kPairs, kTokens - 1>(tile, slot, tokens);
+    return kPairs ? multiply_pairs<kTokens>(tile, token) : multiply_floats<kTokens>(tile, token);
+  if constexpr (kTokens > 1) multiply_tokens<kPairs, kTokens - 1>(tile, token, tokens);
 }
 
 template <bool kPairs>
 void multiply_panel(const Tile& tile) {
-  const int slots = tile.x.tokens.size();
-  for (int slot = 0; slot < slots;) {
+  for (int token = 0; token < tile.x.tokens();) {
     // The last two tiles share what is left, since a nearly empty one would wait on its own results.
-    const int left = slots - slot;
+    const int left = tile.x.tokens() - token;
     const int tokens = left <= kTileTokens ? left : left < 2 * kTileTokens ? left / 2 : kTileTokens;
-    multiply_tokens<kPairs>(tile, slot, tokens);
-    slot += tokens;
+    multiply_tokens<kPairs>(tile, token, tokens);
+    token += tokens;
   }
 }
 

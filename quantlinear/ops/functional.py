@@ -1,9 +1,10 @@
-"""The public functions: autocast, float64, and the choice between the differentiable and the bare op."""
+"""The public functions: autocast, plain torch where no kernel applies, and the choice between the differentiable and the bare op."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 from quantlinear.kernels import Activation, Projection
@@ -49,20 +50,24 @@ def call(
     x: Tensor, operands: Operands, formats: Sequence[int], lora_scales: Sequence[float], activation: int
 ) -> list[Tensor]:
     """`fused_linear` on flat arguments, for modules that keep them ready."""
-    if x.dtype == torch.float64:
-        return _call_in_float64(x, operands, formats, lora_scales, activation)
-    if torch._C._is_any_autocast_enabled():
+    exact = x.dtype == torch.float64
+    if not exact and torch._C._is_any_autocast_enabled():
         device = x.device.type
         if x.is_floating_point() and device != "meta" and torch.is_autocast_enabled(device):
             x = x.to(torch.get_autocast_dtype(device))
+    if exact or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return _call_in_torch(x, operands, formats, lora_scales, activation)
     op = _differentiable if needs_gradient(x, operands) else _forward
     return op(x, operands, formats, lora_scales, activation)
 
 
-def _call_in_float64(
+def _call_in_torch(
     x: Tensor, operands: Operands, formats: Sequence[int], lora_scales: Sequence[float], activation: int
 ) -> list[Tensor]:
-    """No kernel sums in float64, so plain torch does, for `gradcheck` and other exact comparisons."""
+    """For what the kernels cannot serve: float64, forward-mode derivatives and `torch.func`'s transforms."""
+    if not x.is_floating_point():
+        raise ValueError(f"x must have a floating type, got {x.dtype}")
+    dtype, x = x.dtype, x.double()
     outputs = []
     weights = read_weights(operands, formats, PROJECTION_SLOTS)
     for weight, run, scale in zip(
@@ -74,4 +79,6 @@ def _call_in_float64(
         if lora_a is not None and lora_b is not None:
             y = y + scale * F.linear(F.linear(x, lora_a), lora_b)
         outputs.append(y if bias is None else y + bias)
-    return [Activation(activation).apply(outputs[0]) * outputs[1]] if activation else outputs
+    if activation:
+        outputs = [Activation(activation).apply(outputs[0]) * outputs[1]]
+    return [y.to(dtype) for y in outputs]

@@ -5,6 +5,7 @@ import io
 import pickle
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -154,6 +155,7 @@ def test_weight_reads_as_the_dense_matrix():
         lambda layer: layer.weight.data.add_(1),
         lambda layer: layer.weight[0].zero_(),
         lambda layer: layer.weight.__setitem__(0, 1.0),
+        lambda layer: layer.weight.share_memory_(),
         lambda layer: nn.init.normal_(layer.weight),
         lambda layer: torch.ones(256, 128, out=layer.weight),
         lambda layer: setattr(layer.weight, "data", torch.zeros(256, 128)),
@@ -164,3 +166,14 @@ def test_weight_reads_as_the_dense_matrix():
 def test_writes_to_weight_are_refused(write):
     with pytest.raises(RuntimeError, match="cannot be written"):
         write(known_layer("cpu")[0])
+
+
+def test_inference_mode_leaves_the_layer_and_its_weight_usable():
+    layer, dense = known_layer("cpu")
+    weight = layer.weight
+    with torch.inference_mode():
+        layer.cpu().float()
+        assert_matches(weight[:2].clone(), dense[:2])
+        assert_matches(layer.weight.half().mul_(2), 2 * dense)
+    layer.load_state_dict(snapshot(layer))
+    assert_matches(safetensors.torch.load(safetensors.torch.save({"w": weight.contiguous()}))["w"], dense)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
 from torch.utils.data import DataLoader
 
 from quantlinear.ops import Projection
@@ -128,3 +129,14 @@ def test_import_loads_torch_alone_and_a_call_needs_no_home():
         "      {'transformers', 'peft', 'triton', 'accelerate'} & set(sys.modules))"
     )
     assert result.stdout.strip() == "[0.0, 0.0, 0.0] False set()"
+
+
+def test_forward_mode_and_function_transforms():
+    layer, dense = known_layer("cpu", bias=True)
+    x, tangent = random_input(3, 128), random_input(3, 128, seed=2)
+    assert_matches(torch.func.jvp(layer, (x,), (tangent,))[1], tangent.double() @ dense.T)
+    with torch.no_grad(), forward_ad.dual_level():
+        assert_matches(
+            forward_ad.unpack_dual(layer(forward_ad.make_dual(x, tangent)))[1], tangent.double() @ dense.T
+        )
+    assert_matches(torch.func.vmap(torch.func.jacrev(layer))(x), dense.expand(3, -1, -1))

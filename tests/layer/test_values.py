@@ -136,3 +136,29 @@ def test_dtypes_of_output_and_gradient(scale_dtype, dtype, device):
         assert grad.dtype == dtype
         coarser = torch.bfloat16 if torch.bfloat16 in (cast, dtype) else cast
         assert_matches(grad.to(coarser), dense.sum(0).expand(3, 128))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("ratio", [100, 1000])
+def test_large_inputs_that_make_up_for_small_scales(ratio, dtype, device):
+    layer, dense = known_layer(device, Recipe(4, 32, "symmetric"), inputs=512, scale_spread=ratio)
+    for rows in (1, 4):
+        x = (random_input(rows, 512) * torch.where(torch.arange(512) // 32 % 2 == 0, 1, 1 / ratio)).to(dtype)
+        assert_matches(layer(x.to(device)), x.double() @ dense.T)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize(
+    ("config", "outlier"),
+    [(QuantConfig(4, 64, "nf4"), 0.02), (QuantConfig(4, -1, symmetric=True), 1.0)],
+    ids=str,
+)
+def test_long_one_signed_rows_on_really_quantized_weights(config, outlier, dtype, device):
+    """A rounded table's bias adds up along the row; the outlier leaves most codes at the zero point."""
+    linear = torch.nn.Linear(14336, 256, bias=False)
+    linear.weight.data = 0.02 * random_input(256, 14336).index_fill(1, torch.tensor(5), outlier / 0.02)
+    layer = QuantLinear.from_linear(linear, config)
+    dense = layer.dequantize(torch.float64)
+    for rows in (1, 3):
+        x = torch.rand(rows, 14336, generator=generator(rows)).to(dtype)
+        assert_matches(layer.to(device)(x.to(device)), x.double() @ dense.T)

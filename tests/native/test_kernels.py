@@ -115,3 +115,10 @@ def test_a_missing_column_is_named():
     weight.columns[weight.columns == 9] = -1
     with pytest.raises(ValueError, match="columns lacks input 9"):
         ops.dequantize(weight)
+
+
+def test_a_freed_storage_is_named():
+    weight, _ = random_weight(Recipe(), 8, 128)
+    weight.qweight.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="storage was freed"):
+        ops.linear(random_input(128), weight)
