@@ -82,6 +82,16 @@ def test_split_sum_and_dequantize(name):
     assert assert_fit(Call("dequantize", (ragged,), torch.bfloat16), TARGETS[name]) == ["dequantize_kernel"]
 
 
+@pytest.mark.parametrize("name", ["sm_90", "gfx942"])
+def test_sizes_of_one(name):
+    """Triton turns an argument that equals one into a constant, which has none of a tensor's methods."""
+    formats = tuple(format_of(4, 32, outputs=outputs, inputs=1, permuted=True) for outputs in (1, 5))
+    extras = LORA._replace(rank=1), Extras()
+    assert_fit(Call("forward", formats, torch.float16, 17, extras), TARGETS[name])
+    assert_fit(Call("backward", formats[:1] * 2, torch.float16, 1), TARGETS[name])
+    assert_fit(Call("dequantize", formats[:1], torch.float16), TARGETS[name])
+
+
 def test_codes_and_inputs_are_fetched_ahead_in_wide_pieces():
     (kernel,) = kernels_of(Call.plain(FORMATS[0], torch.float16, 1), TARGETS["sm_80"])
     sizes = re.findall(r"cp\.async\.c[ag]\.shared\.global.*\], (0x\w+)", kernel.asm["ptx"])

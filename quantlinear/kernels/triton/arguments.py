@@ -1,6 +1,7 @@
 """The records that the kernels take, and how a program finds its own among a launch's several.
 
-Triton flattens records into plain arguments, and compiles a None away.
+Triton flattens records into plain arguments, and compiles a None away. Triton 3.6 fails on `len` or `is` of
+a tuple that holds a None, so kernels only ever take such a record's fields.
 """
 
 from typing import Any, NamedTuple

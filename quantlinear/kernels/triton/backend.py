@@ -129,7 +129,7 @@ def _multiply(
     sizes = tuple([result.shape[-1] for result in results])
     data = xs, weights, results, sizes, addends, hidden, rows, xs[0].shape[1], width
     forward_kernel[ceil_div(rows, tile.rows) * blocks, parts](
-        *data, layout, gather, scale_after, int(activation), *tile[:3], **_options(tile)
+        *data, layout, gather, scale_after, addends is not None, int(activation), *tile[:3], **_options(tile)
     )
 
 

@@ -111,18 +111,18 @@ def _activate(gate, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
-def finish(sums, up, which, y, addends, hidden, n, m, outputs, rows, ACTIVATION: tl.constexpr):
+def finish(sums, up, which, results, addends, hidden, n, m, outputs, rows, ACTIVATION: tl.constexpr):
     """Complete and store projection `which` or, with an activation, the gated product of `sums` and `up`."""
-    DTYPE: tl.constexpr = y.dtype.element_ty
+    DTYPE: tl.constexpr = results[0].dtype.element_ty
     if ACTIVATION:
         gate = _add_terms(sums, addends[0], hidden, n, m, outputs, rows, DTYPE)
         sums = _activate(gate, ACTIVATION) * _add_terms(up, addends[1], hidden, n, m, outputs, rows, DTYPE)
     else:
         # Addends may differ in dtype or be absent, so each has code of its own.
-        for i in tl.static_range(len(addends)):
+        for i in tl.static_range(len(results)):
             if which == i:
                 sums = _add_terms(sums, addends[i], hidden, n, m, outputs, rows, DTYPE)
-    store_part(y, sums, n, m, outputs, rows)
+    store_part(pick(which, results), sums, n, m, outputs, rows)
 
 
 @triton.jit(do_not_specialize=["rows", "count"])
@@ -144,4 +144,4 @@ def finish_kernel(
     outputs = pick(which, sizes)
     sums = _add_parts(pick(which, parts), count, n, m, n < outputs, outputs, rows)
     up = _add_parts(parts[1], count, n, m, n < outputs, outputs, rows) if ACTIVATION else sums
-    finish(sums, up, which, pick(which, results), addends, hidden, n, m, outputs, rows, ACTIVATION)
+    finish(sums, up, which, results, addends, hidden, n, m, outputs, rows, ACTIVATION)

@@ -68,12 +68,13 @@ def forward_kernel(
     LAYOUT: tl.constexpr,
     GATHER: tl.constexpr,
     SCALE_AFTER: tl.constexpr,
+    FINISH: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ):
-    """`results[i] = xs[i] @ weights[i].T`, or without `addends` one float32 part of that sum.
+    """`results[i] = xs[i] @ weights[i].T`, or without `FINISH` one float32 part of that sum.
 
     The tile is computed transposed. That makes the weights the operand which tensor cores take from
     registers, and puts the rows, which may be few, on the narrow side. With an activation, a program
@@ -105,11 +106,10 @@ def forward_kernel(
         sums *= inverse
         if ACTIVATION:
             up *= up_inverse
-    out, outputs = pick(which, results), weight.outputs
-    if addends is None:
-        store_part(out, sums, n, m, outputs, rows)
+    if FINISH:
+        finish(sums, up, which, results, addends, hidden, n, m, weight.outputs, rows, ACTIVATION)
     else:
-        finish(sums, up, which, out, addends, hidden, n, m, outputs, rows, ACTIVATION)
+        store_part(pick(which, results), sums, n, m, weight.outputs, rows)
 
 
 @triton.jit(do_not_specialize=["rows"])

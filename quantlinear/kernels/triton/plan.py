@@ -115,10 +115,13 @@ def tile_for(gpu: Gpu, call: Call, layout: Layout) -> Tile:
     tiles = TILES["gated" if call.activation else call.operation, call.dtype.itemsize]
     tile = next((tile for tile in tiles if call.rows <= tile.rows), tiles[-1])
     if call.operation == "forward" and layout.has_table:
-        # Each look-up holds an address in two registers, and each stage holds the levels as float32.
-        tile = tile._replace(inputs=32)
+        tile = tile._replace(inputs=32)  # each look-up holds an address in two registers
+    elif call.activation and gpu.platform == "cuda" and gpu.capability >= 100:
+        tile = tile._replace(inputs=max(tile.inputs // 2, 32))  # the whole step spills on Blackwell
     elif call.operation == "forward" and layout.group_size % 128 == 64:
         tile = tile._replace(inputs=min(tile.inputs, 64))  # keeps a step within one group
+    elif call.operation == "backward" and layout.permuted:
+        tile = tile._replace(inputs=64)  # each scattered result holds an address in two registers
     return tile._replace(stages=2) if gpu.platform == "hip" else tile  # with 64 KB of shared memory
 
 
