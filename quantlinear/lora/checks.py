@@ -33,6 +33,10 @@ def check_config(settings: Mapping[str, Any]) -> None:
             )
     if settings.get("kasa_config") is not None:
         raise ValueError("KaSA (kasa_config) needs a rewritten base, and packed weights cannot be rewritten")
+    if settings.get("layer_replication"):
+        raise ValueError(
+            "layer_replication needs a rewritten base: one with other layers than its config has"
+        )
     if settings.get("use_qalora"):
         raise ValueError("QA-LoRA (use_qalora) pools its input, which PEFT does only for its own GPTQ layers")
 

@@ -7,6 +7,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
 
 from quantlinear import fusion
+from quantlinear.layer import QuantLinear
 from quantlinear.lora.checks import check_config, check_name, restoring_on_error
 from quantlinear.lora.saving import adopt
 
@@ -28,6 +29,7 @@ def prepare_for_training(
     adapted.peft_config[name].inference_mode = False
     if checkpointing:
         _enable_checkpointing(adapted.get_base_model())
+    _keep_packed_out_of_ddp(adapted)
     return fusion.fuse(adopt(adapted)).train()
 
 
@@ -43,6 +45,13 @@ def _with_new_adapter(model: Any, config: LoraConfig, name: str) -> PeftModel:
             return get_peft_model(model, config, name)  # type: ignore[return-value]
         model.add_adapter(name, config)
     return model
+
+
+def _keep_packed_out_of_ddp(model: nn.Module) -> None:
+    """Every rank has loaded the same frozen tensors, and gloo refuses the int16 that holds the scales."""
+    layers = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, QuantLinear))
+    packed = [f"{name}.{part}" for name, layer in layers for part in (*layer.packed.tensors(), "record")]
+    vars(model)["_ddp_params_and_buffers_to_ignore"] = packed
 
 
 def _enable_checkpointing(model: Any) -> None:

@@ -150,6 +150,7 @@ FAULTS = [
     (CONFIG, {"init_lora_weights": "loftq"}, "LoftQ"),
     (CONFIG, {"init_lora_weights": "OLoRA"}, "OLoRA"),
     (CONFIG, {"kasa_config": {}}, "KaSA"),
+    (CONFIG, {"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
     (CONFIG, {"use_qalora": True}, "QA-LoRA"),
     (CONFIG, {"peft_type": "IA3"}, "peft_type 'IA3'"),
     (CONFIG, {"use_newer_maths": True}, "sets use_newer_maths"),

@@ -180,6 +180,20 @@ def test_prepare_for_training_upcasts_nothing():
     assert len(calls.weights) > 8 and calls.loras == calls.weights  # checkpointing runs each block again
 
 
+def test_distributed_data_parallel_takes_the_model():
+    model = randomize(ql.prepare_for_training(quantized(), lora_config()))
+    expected = gradients(model)
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        parallel = torch.nn.parallel.DistributedDataParallel(model)
+        for _ in range(2):
+            model.zero_grad()
+            parallel(IDS, use_cache=False).logits.logsumexp(-1).sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_same_gradients({name: p.grad for name, p in model.named_parameters() if p.requires_grad}, expected)
+
+
 def test_an_injected_adapter_can_go_on_training(tmp_path):
     source = adapted(quantized())
     source.save_pretrained(tmp_path)
