@@ -7,6 +7,7 @@ not the disk's. Memory is the growth of the peak resident set, mapped pages incl
 import argparse
 import json
 import multiprocessing
+import os
 import re
 import statistics
 import time
@@ -31,10 +32,10 @@ SHAPES = {
 # Case -> numbers of blocks. The float cases quantize to 4 bits while they load.
 CASES = {
     "gptq": (8, 16, 32),
-    "gptq-act-order": (8, 16, 32),
+    "gptq-act-order": (8, 32),
     "awq": (8,),
-    "float": (2, 4),
-    "float-from_pretrained": (2, 4),
+    "float": (3,),
+    "float-from_pretrained": (3,),
 }
 
 
@@ -122,6 +123,7 @@ def main() -> None:
             torch.manual_seed(0)
             with TemporaryDirectory() as folder:
                 size, runs = write_checkpoint(Path(folder), case, blocks), []
+                os.sync()  # or the kernel's writing would take a core from the load
                 for _ in range(options.rounds):
                     with ProcessPoolExecutor(1, context) as process:
                         runs.append(process.submit(measure, Path(folder), case).result())

@@ -4,13 +4,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from threading import Lock
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from quantlinear.formats.files import StoredTensor
+from quantlinear.formats.heap import HeapTrimmer
 from quantlinear.weight import PackedWeight, WeightFormat
 from quantlinear.weight.packed import TENSOR_NAMES
 
@@ -38,6 +38,7 @@ class Checkpoint:
 
     tensors: dict[str, StoredTensor]
     layers: dict[str, PackedLayer] = field(default_factory=dict)
+    _heap: HeapTrimmer = field(default_factory=HeapTrimmer)
 
     def add_native(self, name: str) -> None:
         """Check a layer that is in our format already, all but its codes, of which any value is valid."""
@@ -65,7 +66,7 @@ class Checkpoint:
             format = reader.convert(outline).format
         for part in reader.dropped:
             self.tensors.pop(f"{name}.{part}", None)
-        conversion = _Conversion(name, reader, sources)
+        conversion = _Conversion(name, reader, sources, self._heap)
         ours = {
             part: StoredTensor(shape, dtype, partial(conversion.take, part))
             for part, (shape, dtype) in format.tensor_specs().items()
@@ -104,13 +105,15 @@ def naming(layer: str) -> Iterator[None]:
 class _Conversion:
     """Converts a layer when one of its tensors is asked for, and keeps each only until it has been taken."""
 
-    def __init__(self, name: str, reader: Reader, sources: dict[str, StoredTensor]) -> None:
-        self._name, self._reader, self._sources = name, reader, sources
+    def __init__(
+        self, name: str, reader: Reader, sources: dict[str, StoredTensor], heap: HeapTrimmer
+    ) -> None:
+        self._name, self._reader, self._sources, self._heap = name, reader, sources, heap
         self._ready: dict[str, Tensor] = {}
-        self._lock = Lock()  # transformers reads on several threads
 
     def take(self, part: str) -> Tensor:
-        with self._lock, naming(self._name):
+        with naming(self._name):
             if part not in self._ready:
                 self._ready = self._reader.convert({p: t.read() for p, t in self._sources.items()}).tensors()
-            return self._ready.pop(part)
+                self._heap.count(sum(tensor.nbytes for tensor in self._ready.values()))
+        return self._ready.pop(part)

@@ -16,6 +16,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from quantlinear.weight.build import fresh_bytes
+
 SAFETENSORS_DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
     **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
@@ -73,6 +75,10 @@ def _open_safetensors(path: Path) -> dict[str, StoredTensor]:
         file = safe_open(path, "pt", backend="pread")
     except SafetensorError as error:
         raise ValueError(f"{path} is cut off or damaged: {error}") from None
+    # The library has checked the header, but tells no offsets, and its own reads take twice as long.
+    with path.open("rb") as raw:
+        header = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))
+        data_start = raw.tell()
     tensors = {}
     for key in file.keys():
         part = file.get_slice(key)
@@ -81,8 +87,9 @@ def _open_safetensors(path: Path) -> dict[str, StoredTensor]:
             raise ValueError(
                 f"{path} holds {key} as {part.get_dtype()}, a type that quantlinear does not read"
             )
-        read = partial(file.get_tensor, key)
-        tensors[key] = StoredTensor(tuple(part.get_shape()), dtype, read, part.__getitem__)
+        shape, (start, stop) = tuple(part.get_shape()), header[key]["data_offsets"]
+        read = partial(_read_dense, path, data_start + start, stop - start, dtype, shape)
+        tensors[key] = StoredTensor(shape, dtype, read, part.__getitem__)
     return tensors
 
 
@@ -105,7 +112,7 @@ def _open_pickle(path: Path) -> dict[str, StoredTensor]:
         key: StoredTensor(
             tuple(tensor.shape),
             tensor.dtype,
-            partial(_read_storage, path, key, tensor) if lazy else tensor.detach().contiguous,
+            partial(_read_strided, path, tensor) if lazy else tensor.detach().contiguous,
         )
         for key, tensor in content.items()
     }
@@ -119,15 +126,22 @@ def _is_plain_zip(path: Path) -> bool:
         return False
 
 
-def _read_storage(path: Path, key: str, meta: Tensor) -> Tensor:
+def _read_strided(path: Path, meta: Tensor) -> Tensor:
     axes = zip(meta.shape, meta.stride(), strict=True)
-    span = 1 + sum((size - 1) * stride for size, stride in axes) if meta.numel() else 0
+    span = int(1 + sum((size - 1) * stride for size, stride in axes)) if meta.numel() else 0
     storage: Any = meta.untyped_storage()
     start = storage._checkpoint_offset + meta.storage_offset() * meta.itemsize
-    if start + span * meta.itemsize > path.stat().st_size:
-        raise ValueError(f"{path} is cut off inside {key}")
-    values = torch.empty(span, dtype=meta.dtype, device="cpu")
+    values = _read_dense(path, start, span * meta.itemsize, meta.dtype, (span,))
+    return values.as_strided(meta.shape, meta.stride()).contiguous()
+
+
+def _read_dense(path: Path, start: int, size: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    if not size:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    if start + size > path.stat().st_size:
+        raise ValueError(f"{path} is cut off: a tensor lies past its end")
+    values = fresh_bytes(size)
     with path.open("rb") as file:
         file.seek(start)
-        file.readinto(values.view(torch.uint8).numpy().data)
-    return values.as_strided(meta.shape, meta.stride()).contiguous()
+        file.readinto(values.numpy().data)
+    return values.view(dtype).view(shape)

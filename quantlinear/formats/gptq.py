@@ -63,15 +63,15 @@ def from_gptq_layout(
     if group_size is None:
         group_size = -1 if g_idx is not None else _infer_group_size(in_features, groups)
     zero_points = decode(qzeros, bits, out_features)
-    symmetric = bool((zero_points == 1 << bits - 1).all())
+    symmetric = all(extreme == 1 << bits - 1 for extreme in zero_points.aminmax())
     return from_words(
         qweight.T,
-        scales.T,
+        scales.T.contiguous(),
         bits=bits,
         in_features=in_features,
         group_size=group_size,
         g_idx=g_idx,
-        zero_points=None if symmetric else zero_points.T,
+        zero_points=None if symmetric else zero_points.T.contiguous(),
     )
 
 

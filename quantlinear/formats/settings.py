@@ -11,7 +11,7 @@ NATIVE = "quantlinear"
 Settings = Mapping[str, Any]
 
 _SIDE_FILES = ("quantize_config.json", "quant_config.json")
-_SECTIONS = ("quantization_config", "compression_config")
+SECTIONS = ("quantization_config", "compression_config")
 _ALIASES = {
     **dict.fromkeys(("w_bit", "wbits"), "bits"),
     **dict.fromkeys(("q_group_size", "groupsize"), "group_size"),
@@ -37,7 +37,7 @@ def read_settings(folder: Path, config: Settings) -> dict[str, Any]:
     holders = [tidied(config, "config.json", values=False)]
     if isinstance(config.get("text_config"), dict):
         holders.append(config["text_config"])
-    sections = (holder[name] for holder in holders for name in _SECTIONS if holder.get(name))
+    sections = (holder[name] for holder in holders for name in SECTIONS if holder.get(name))
     settings = tidied(next(sections, {}), "config.json's quantization_config")
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         settings.setdefault("quant_method", "bitsandbytes")

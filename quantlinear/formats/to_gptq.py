@@ -35,6 +35,8 @@ def describe(weight: PackedWeight) -> GptqLayer:
         )
     if int(weight.positions().max()) >= format.in_features:
         raise ValueError("its groups are uneven or no multiple of 8, and gptqmodel loads no such size")
+    if format.bits == 3 and (format.in_features % 32 or format.out_features % 32):
+        raise ValueError("at 3 bits gptqmodel needs its inputs and outputs in multiples of 32")
     # A larger group can be split into several with the same statistics.
     sizes = [-1] if format.group_size >= format.in_features else []
     sizes += [size for size in _GROUP_SIZES if format.group_size % size == 0]

@@ -11,7 +11,7 @@ from quantlinear import fusion
 from quantlinear.config import QuantConfig
 from quantlinear.formats.files import StoredTensor
 from quantlinear.formats.reading import read_checkpoint
-from quantlinear.formats.settings import NATIVE, read_settings
+from quantlinear.formats.settings import NATIVE, SECTIONS, read_settings
 from quantlinear.hf.adapters import base_source, with_adapters
 from quantlinear.hf.config import check_version, planned
 from quantlinear.hf.source import (
@@ -63,7 +63,8 @@ def load(
         config, kwargs = model_config(source, content, **kwargs)
         kwargs.pop("name_or_path", None)
     for part in (config, config.get_text_config(decoder=True)):
-        vars(part).pop("quantization_config", None)
+        for section in SECTIONS:
+            vars(part).pop(section, None)
     if not quantize:
         config.quantization_config = planned(checkpoint.layers, settings)
     kwargs.setdefault("generation_config", generation_config(source))
@@ -89,7 +90,9 @@ def _check_depth(content: Mapping[str, Any], tensors: int) -> None:
     for key, value in content.items():
         if isinstance(value, dict):
             _check_depth(value, tensors)
-        elif key.endswith(("_layers", "n_layer", "_experts")) and type(value) is int:
+        elif key.strip().lower().endswith(("_layers", "n_layer", "_experts")) and isinstance(
+            value, int | float
+        ):
             if value > max(tensors, 1024):
                 raise ValueError(f"config.json has {key}={value}, but the checkpoint only {tensors} tensors")
 

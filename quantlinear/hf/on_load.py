@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
 
 from quantlinear.config import QuantConfig
+from quantlinear.formats.heap import HeapTrimmer
 from quantlinear.hf.audit import Audit
 from quantlinear.hf.pages import MappedFiles
 from quantlinear.layer import QuantLinear
@@ -39,6 +40,7 @@ class QuantizeOnLoad(ConversionOps):
 
     def __init__(self, model: PreTrainedModel, config: QuantConfig, files: list[Path], audit: Audit) -> None:
         self.config, self.audit, self.mapped_files = config, audit, MappedFiles(files)
+        self.heap = HeapTrimmer()
         linears = select_layers(model, config.skip)
         self.transposed = {name for name, linear in linears.items() if is_transposed(linear)}
         replacements: dict[nn.Module, QuantLinear] = {}
@@ -74,6 +76,7 @@ class QuantizeOnLoad(ConversionOps):
                 f"its shape is {list(weight.shape)}, but config.json asks for {list(layer.weight.shape)}"
             )
         packed = quantize_weight(weight.T if name in self.transposed else weight, self.config)
+        self.heap.count(packed.format.nbytes)
         del layer._parameters["weight"]
         layer.__class__ = QuantLinear  # type: ignore[assignment]
         if packed.format != layer.format:  # the scales needed float32

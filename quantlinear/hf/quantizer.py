@@ -49,12 +49,16 @@ class QuantLinearQuantizer(HfQuantizer):
             self._native = any(layer.native for layer in layers.values())
             audit.spare = place_layers(model, layers, rename=not self._native)
             audit.refuse_leftovers = bool(layers)
+            # Told this, transformers reads one tensor at a time and casts floats to the model's dtype. Its
+            # threads would each hold a layer in conversion, and compete with torch's own.
+            self.pre_quantized = False
         audit.start()
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         if self._audit is None or not self._audit.passed:
             raise RuntimeError("transformers loaded this model by a route that quantlinear cannot check")
         self._audit = self._operation = self.quantization_config.plan = None
+        self.pre_quantized = True
         if any(isinstance(module, QuantLinear) for module in model.modules()):
             _attach(model, self)
         else:

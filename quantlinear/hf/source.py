@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,6 +13,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.activations import ACT2FN
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 
@@ -20,6 +21,9 @@ from quantlinear.formats.files import read_json
 from quantlinear.formats.folder import Folder
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
+_ACTIVATION_KEYS = ("hidden_act", "hidden_activation", "activation_function")
+_KEYWORD_KEYS = ("model_type", "dtype", "torch_dtype", *_ACTIVATION_KEYS)
+_UNDECLARED_KEYS = ("rope_theta", "rope_scaling", "quantization_config")
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ def model_config(
         )
     # AutoConfig reads files only, and none with a byte-order mark.
     with TemporaryDirectory() as clean:
-        Path(clean, "config.json").write_text(json.dumps(content))
+        Path(clean, "config.json").write_text(json.dumps(_tidied(content)))
         try:
             return AutoConfig.from_pretrained(
                 clean, return_unused_kwargs=True, **{**overrides, "trust_remote_code": False}
@@ -79,6 +83,34 @@ def model_config(
         except Exception as error:  # each config class has validation errors of its own
             cause = str(error).replace(clean, source.name)
             raise ValueError(f"{source.folder.path / 'config.json'} is not usable: {cause}") from None
+
+
+def _tidied(content: Mapping[str, Any]) -> dict[str, Any]:
+    """Undo slips of hand editing. transformers would pass over a key in another case, and use its default."""
+    spellings = {key.strip().lower(): key for key in content}
+    model_type = str(content.get(spellings.get("model_type", ""))).strip().lower()
+    kind = transformers.CONFIG_MAPPING[model_type] if model_type in transformers.CONFIG_MAPPING else None
+    known = {entry.name: entry for entry in fields(kind or PreTrainedConfig)}
+    tidied = dict(content)
+    for key in spellings.keys() & {*known, *_KEYWORD_KEYS, *_UNDECLARED_KEYS}:
+        value = tidied.pop(spellings[key])
+        if key in _KEYWORD_KEYS and isinstance(value, str):
+            value = value.strip().lower()
+            if (
+                key in _ACTIVATION_KEYS
+                and key in known
+                and known[key].default in ACT2FN
+                and value not in ACT2FN
+            ):
+                raise ValueError(f"config.json has {key}={value!r}, an activation that transformers lacks")
+        elif isinstance(value, float) and value.is_integer() and _takes_integers(known.get(key)):
+            value = int(value)
+        tidied[key] = value
+    return tidied
+
+
+def _takes_integers(entry: Field[Any] | None) -> bool:
+    return entry is not None and "int" in str(entry.type) and "float" not in str(entry.type)
 
 
 def model_class(source: Source, config: PreTrainedConfig, trust_remote_code: bool) -> type[PreTrainedModel]:

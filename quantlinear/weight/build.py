@@ -1,8 +1,10 @@
 """Build a packed weight from codes and statistics. Nothing here rounds a value."""
 
+import math
+
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from quantlinear.weight.arrangement import arrange, contiguous_groups
 from quantlinear.weight.codes import pack_codes, swap_fields_, unpack_codes
@@ -16,6 +18,8 @@ from quantlinear.weight.format import (
     check_features,
 )
 from quantlinear.weight.packed import SLAB_WEIGHTS, PackedWeight, check_range, row_slabs
+
+_CACHE_LINE = 64
 
 
 def from_codes(codes: Tensor, scales: Tensor, *, bits: int, **description: object) -> PackedWeight:
@@ -116,6 +120,13 @@ def slice_columns(weight: PackedWeight, start: int, stop: int) -> PackedWeight:
     )
 
 
+def fresh_bytes(count: int) -> Tensor:
+    """Uninitialised CPU memory. Page faults dominate a load, and numpy, unlike torch, asks for huge pages."""
+    memory = np.empty(count + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return torch.from_numpy(memory[start : start + count])
+
+
 def _checked_groups(g_idx: Tensor | None, group_size: int, in_features: int, groups: int) -> Tensor:
     if g_idx is not None:
         if g_idx.shape != (in_features,) or g_idx.is_floating_point():
@@ -168,10 +179,12 @@ def _stored_words(words: Tensor, format: WeightFormat, columns: Tensor | None) -
     shape, _ = format.tensor_specs()["qweight"]
     if words.is_meta:
         return words.new_empty(shape)
+    if columns is None and words.shape == shape and words.is_contiguous():
+        return words
+    stored = _zero_words(shape, words.device)
     if columns is None:
-        words = words.contiguous()  # the one copy that torch transposes in blocks
-        return words if words.shape == shape else F.pad(words, (0, shape[1] - words.shape[1]))
-    stored = words.new_empty(shape)
+        stored[:, : words.shape[1]] = words
+        return stored
     sources = columns.clamp(min=0)  # padding meets zeros in x, so any code will do
     done = 0 if 32 % format.bits else _gather_packed(stored, words, sources, format.bits)
     for start, stop in row_slabs(format.out_features - done, format.width):
@@ -180,6 +193,13 @@ def _stored_words(words: Tensor, format: WeightFormat, columns: Tensor | None) -
             unpack_codes(words[rows], format.bits).index_select(1, sources), format.bits
         )
     return stored
+
+
+def _zero_words(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=torch.int32, device=device)
+    # The fill takes the page faults on all threads, where a transposing copy has only one.
+    return fresh_bytes(4 * math.prod(shape)).view(torch.int32).view(shape).zero_()
 
 
 def _gather_packed(stored: Tensor, words: Tensor, sources: Tensor, bits: int) -> int:

@@ -250,6 +250,19 @@ def test_configs_as_people_save_and_edit_them(tmp_path, writer, file, settings):
     assert assert_loads_as(tmp_path, expected).generation_config.eos_token_id == [5, 6]
 
 
+def test_the_models_own_settings_as_people_edit_them(tmp_path):
+    expected = write_model(tmp_path, every(gptq), GPTQ, tiny_model(rms_norm_eps=0.01, hidden_act="gelu"))
+    with edited(tmp_path / "config.json") as config:
+        config |= {"model_type": "LLaMA", "architectures": ["LLaMAForCausalLM"], "hidden_act": " GELU"}
+        config |= {
+            "RMS_norm_eps": config.pop("rms_norm_eps"),
+            "num_key_value_heads": 2.0,
+            "vocab_size": 128.0,
+        }
+        config["Quantization_Config"] = config.pop("quantization_config")
+    assert "Quantization_Config" not in assert_loads_as(tmp_path, expected).config.to_dict()
+
+
 def test_a_file_of_settings_overrides_config_json(tmp_path):
     expected = write_model(tmp_path, every(gptq, zero_style="v2"), GPTQ | {"format": "gptq"})
     (tmp_path / "quantize_config.json").write_text('{"checkpoint_format": "gptq_v2"}')

@@ -168,6 +168,7 @@ def test_layouts_with_other_maths(tmp_path, kind, change, message):
         ({"quantization_config": {"bits": 4, "wbits": 2}}, "gives bits twice"),
         ({"quantization_config": "gptq"}, "must be a JSON object"),
         ({"model_type": "unheard_of"}, "unheard_of"),
+        ({"hidden_act": "silu."}, "hidden_act='silu.'"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_hidden_layers": 1}, f"{UP}: cannot place"),
         ({"num_hidden_layers": 3}, r"lacks model\.layers\.2\."),
