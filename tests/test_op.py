@@ -170,3 +170,17 @@ def test_float64_is_exact_and_differentiable():
     x = random_input(3, 40, dtype=torch.float64).requires_grad_()
     torch.testing.assert_close(ops.fused_linear(x, [layer])[0], exact(x), rtol=1e-12, atol=1e-12)
     assert torch.autograd.gradcheck(lambda x: ops.fused_linear(x, [layer])[0], x)
+
+
+@pytest.mark.parametrize("recipe", [Recipe(4, 64, "nf4"), Recipe(2, 16, "coded", act_order=True)], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_input_gradient_of_many_rows(recipe, dtype, device):
+    pairs = [random_weight(recipe, outputs, 200, seed) for seed, outputs in enumerate((300, 37))]
+    x = torch.zeros(20, 200, dtype=dtype, device=device, requires_grad=True)
+    outputs = ops.fused_linear(x, [Projection(weight.to(device)) for weight, _ in pairs])
+    normal = random_input(20, 337)
+    outliers = normal * torch.where(torch.arange(337) % 61 == 0, 100.0, 1.0)
+    for grad in (normal, outliers, normal.abs(), normal * (1e-3 if dtype == torch.float16 else 1e-30)):
+        grad = grad.to(dtype)
+        (actual,) = torch.autograd.grad(outputs, x, grad.to(device).split([300, 37], 1), retain_graph=True)
+        assert_matches(actual, grad.double() @ torch.cat([dense for _, dense in pairs]))

@@ -1,77 +1,42 @@
-// dX and dequantize. Both turn float panels back into rows, and then undo the order of the columns.
+// dX = dY W: the tile kernel with the roles swapped. It sums over the weight's rows, and lanes hold its
+// columns.
+//
+// Scales change along the sum here, so they cannot be applied after it. For bfloat16, whose own rounding is
+// far coarser, each column's finished weights are rounded to 13 bits instead, a span of rows at a time.
 
-// Where each input column is stored; empty for a weight in natural order.
-std::vector<int32_t> stored_positions(const Weight& w) {
-  if (!w.columns) return {};
-  std::vector<int32_t> positions(w.in_features, -1);
-  for (int64_t p = 0; p < w.width; ++p) {
-    if (w.columns[p] >= 0) positions[w.columns[p]] = p;
-  }
-  const int64_t missing = std::find(positions.begin(), positions.end(), -1) - positions.begin();
-  if (missing < w.in_features) throw std::invalid_argument("columns lacks input " + std::to_string(missing));
-  return positions;
-}
+constexpr int kStripColumns = 128;     // stored positions in one task
+constexpr int kFewestPairTokens = 16;  // below this, rounding the weights costs more than it saves
 
-// `scratch` takes the row if it has to be reordered.
-const float* in_input_order(const float* stored, const std::vector<int32_t>& positions, float* scratch) {
-  if (positions.empty()) return stored;
-  for (size_t k = 0; k < positions.size(); ++k) scratch[k] = stored[positions[k]];
-  return scratch;
-}
-
-void dequantize(const Weight& w, const Matrix& dense) {
-  const Decoder decoder(w);
-  const std::vector<int32_t> positions = stored_positions(w);
-  const int64_t stride =
-      w.width + kLanes;  // off a power of two, so that the rows fall into different cache sets
-  in_parallel(ceil_div(w.out_features, kPanelRows), 4 * w.out_features * w.width, [&](TaskQueue& queue) {
-    PanelDecoder panels;
-    Panel panel;
-    std::vector<float> stored(kPanelRows * stride), reordered(w.width);
-    queue.drain([&](int64_t task) {
-      const int64_t row = task * kPanelRows;
-      const int rows = std::min<int64_t>(kPanelRows, w.out_features - row);
-      panels.start(decoder, row, rows, w.width);
-      for (int64_t k = 0; k < w.width; k += kPanelDepth) {
-        const int depth = std::min<int64_t>(kPanelDepth, w.width - k);
-        panels.decode<false>(k, depth, true, panel);
-        float* target = stored.data() + k;
-        for_each_panel_row(panel, depth,
-                           [=](int r, int i, U32 values) { store(target + r * stride + i, values); });
-      }
-      for (int r = 0; r < rows; ++r) {
-        const float* values = in_input_order(&stored[r * stride], positions, reordered.data());
-        write_floats(values, w.in_features, dense.dtype, dense.at(row + r));
-      }
-    });
-  });
-}
-
-// Stored positions in one task of dX.
-constexpr int kStripColumns = 128;
-
-// The tile kernel with the roles swapped: it sums over the weight's rows, and lanes hold its columns.
 class TransposedKernel {
  public:
-  // Adds grad @ W[:, k .. k + kStripColumns] to `sums`.
-  void run(const Decoder& decoder, const Prepared& grad, int64_t k, SumRows sums) {
+  // Adds grad @ W[:, k .. k + kStripColumns] to `sums`. If the weights are rounded, `units` takes for each
+  // span of rows the sum of the columns' squared steps.
+  void run(const Decoder& decoder, const Prepared& grad, int64_t k, SumRows sums, float* units) {
     const Weight& w = decoder.weight;
     const int columns = std::min<int64_t>(kStripColumns, w.width - k);
-    auto* strips = strips_.reserve(kStripColumns / kPanelRows);
+    Strip* strips = strips_.reserve(kStripColumns / kPanelRows);
     for (int64_t row = 0; row < w.out_features; row += kPanelDepth) {
-      const int depth = std::min<int64_t>(kPanelDepth, w.out_features - row);
       // Rows past the last one repeat it, and meet zeros in the gradient.
-      for (int first = 0; first < depth; first += kPanelRows) {
-        for (int r = kPanelRows; r < 2 * kPanelRows; ++r)
-          prefetch(w.qweight, (row + first + r) * w.row_bytes() + k * w.bits / 8);
-        panels_.start(decoder, row + first, std::min(kPanelRows, depth - first), k + columns);
+      const int rows = std::min<int64_t>(kPanelDepth, w.out_features - row), depth = round_up(rows, 8);
+      for (int first = 0; first < rows; first += kPanelRows) {
+        for (int64_t next = row + first + kPanelRows; next < row + first + 2 * kPanelRows; ++next) {
+          prefetch(w.qweight, next * w.row_bytes() + k * w.bits / 8);
+          Statistics::prefetch_row(w, next, k / w.group_size, 1);
+        }
+        panels_.start(decoder, row + first, std::min(kPanelRows, rows - first), k + columns);
         panels_.decode<false>(k, columns, false, panel_);
         for_each_panel_row(panel_, columns, [=](int r, int i, U32 values) {
           strips[i / kPanelRows].values[first + r][i % kPanelRows / kLanes] = values;
         });
       }
       for (int i = 0; i < columns; i += kPanelRows) {
-        multiply_panel<false>({strips[i / kPanelRows].values, grad, row / kPanelDepth, depth, sums.from(i)});
+        const Strip& strip = strips[i / kPanelRows];
+        if (grad.layout.method == Method::kTile16) {
+          round_to_pairs(strip, depth, units + row / kMaxSpan);
+          multiply_panel<true>({panel_.values, grad, row / kPanelDepth, depth, sums.from(i), &panel_});
+        } else {
+          multiply_panel<false>({strip.values, grad, row / kPanelDepth, depth, sums.from(i)});
+        }
       }
     }
   }
@@ -81,9 +46,105 @@ class TransposedKernel {
     U32 values[kPanelDepth][kPanelVectors];
   };
 
+  void round_to_pairs(const Strip& strip, int depth, float* units) {
+    for (int j = 0; j * kMaxSpan < depth; ++j) {
+      const int first = j * kMaxSpan, end = std::min(depth, first + kMaxSpan);
+      for (int v = 0; v < kPanelVectors; ++v) {
+        I32 largest{};
+        for (int n = first; n < end; ++n) {
+          const I32 magnitude = I32(strip.values[n][v] & 0x7FFFFFFF);
+          largest = magnitude > largest ? magnitude : largest;
+        }
+        const F32 unit = panel_.scale[j][v] = F32(largest) / kTablePairLimit,
+                  inverse = unit > 0 ? 1 / unit : F32{};
+        units[j] += sum_lanes(unit * unit);
+        const auto rounded = [&](int n) { return U32(round_to_int(F32(strip.values[n][v]) * inverse)); };
+        for (int n = first; n < end; n += 8) {
+          QL_UNROLL for (int i = 0; i < 4; ++i) {
+            panel_.values[n / 2 + i][v] = (rounded(n + i) & 0xFFFF) | rounded(n + i + 4) << 16;
+          }
+        }
+      }
+    }
+  }
+
   PanelDecoder panels_;
   Panel panel_;
   Buffer<Strip> strips_;
+};
+
+// One block of tokens through all weights.
+class BackwardBlock {
+ public:
+  BackwardBlock(const Matrix& grad_x, int64_t width, bool rounds)
+      : grad_x_(grad_x),
+        stride_(width + kLanes),
+        rounds_(rounds),
+        totals_(grad_x.rows * stride_),
+        errors_(grad_x.rows) {}
+
+  void add(const Matrix& grad_y, const Decoder& decoder, const std::vector<int32_t>& positions) {
+    const Weight& w = decoder.weight;
+    const Layout pairs{Method::kTile16, kMaxSpan, grad_y.columns, nullptr, 0, 0, 0, true, true};
+    const Prepared grad = rounds_ ? Prepared(grad_y, pairs) : prepare_dense(grad_y);
+    const int64_t strips = ceil_div(w.width, kStripColumns), spans = ceil_div(w.out_features, kMaxSpan);
+    // A permuted weight sums in its own order first.
+    std::vector<float> stored(w.columns ? totals_.size() : 0), units(strips * spans);
+    const SumRows sums{w.columns ? stored.data() : totals_.data(), stride_};
+    in_parallel(strips, w.out_features * w.width * grad_y.rows, [&](TaskQueue& queue) {
+      TransposedKernel kernel;
+      queue.drain([&](int64_t strip) {
+        kernel.run(decoder, grad, strip * kStripColumns, sums.from(strip * kStripColumns),
+                   &units[strip * spans]);
+      });
+    });
+    for (int64_t t = 0; t < grad_y.rows && w.columns; ++t) {
+      for (int64_t k = 0; k < w.in_features; ++k) totals_[t * stride_ + k] += sums.of(t)[positions[k]];
+    }
+    for (int64_t i = spans; i < strips * spans; ++i) units[i % spans] += units[i];
+    for (int64_t t = 0; t < grad_y.rows && rounds_; ++t)
+      errors_[t] += squared_error(grad, t, units.data(), spans);
+  }
+
+  // Writes the result. Returns whether it is within its bound.
+  bool finish() {
+    std::atomic<bool> is_precise{true};
+    in_parallel(grad_x_.rows, 4 * grad_x_.rows * grad_x_.columns, [&](TaskQueue& queue) {
+      queue.drain([&](int64_t t) {
+        const float* totals = &totals_[t * stride_];
+        write_floats(totals, grad_x_.columns, grad_x_.dtype, grad_x_.at(t));
+        if (errors_[t] == 0) return;
+        // In units of the error, which is then 1.
+        const float energy = sum_of_squares(totals, grad_x_.columns, 1 / std::sqrt(errors_[t]));
+        if (!std::isfinite(errors_[t]) || !Energies{1, energy}.within_bound(grad_x_.dtype))
+          is_precise = false;
+      });
+    });
+    return is_precise;
+  }
+
+ private:
+  // An estimate from above, over all of a token's outputs.
+  static double squared_error(const Prepared& grad, int64_t token, const float* units, int64_t spans) {
+    if (!grad.is_held(token)) return INFINITY;
+    // In steps: the most that the squares of a span of dY, and of a column's weights, add up to.
+    constexpr double kSquares =
+        kTablePairSum * 32768.0 + kMaxSpan * double(kTablePairLimit) * kTablePairLimit;
+    constexpr double kBias = 0.1;  // of the weights' rounding, in steps, where few distinct values repeat
+    double noise = 0, drift = 0;
+    for (int64_t j = 0; j < spans; ++j) {
+      const double step = grad.steps(token)[j];
+      noise += units[j] * step * step * kSquares / 12;
+      drift += std::sqrt(double(units[j])) * grad.sums(token)[j] * kBias;
+    }
+    return noise + drift * drift;
+  }
+
+  const Matrix grad_x_;
+  const int64_t stride_;
+  const bool rounds_;
+  std::vector<float> totals_;
+  std::vector<double> errors_;
 };
 
 void backward(const std::vector<Matrix>& grads, const std::vector<Weight>& weights, const Matrix& grad_x) {
@@ -96,31 +157,16 @@ void backward(const std::vector<Matrix>& grads, const std::vector<Weight>& weigh
     width = std::max(width, w.width);
     out_features = std::max(out_features, w.out_features);
   }
-  const int64_t strips = ceil_div(width, kStripColumns), stride = width + kLanes;
-  for_each_token_block(grad_x.rows, out_features, strips, [&](int64_t first, int64_t block_tokens) {
-    const Matrix result = token_block(grad_x, first, block_tokens);
-    std::vector<float> totals(result.rows * stride);
-    for (size_t i = 0; i < weights.size(); ++i) {
-      const Weight& w = weights[i];
-      const Prepared grad = prepare_dense(token_block(grads[i], first, block_tokens));
-      // A permuted weight sums in its own order first.
-      std::vector<float> stored(w.columns ? totals.size() : 0), reordered(w.columns ? w.width : 0);
-      float* sums = w.columns ? stored.data() : totals.data();
-      in_parallel(
-          ceil_div(w.width, kStripColumns), w.out_features * w.width * result.rows, [&](TaskQueue& queue) {
-            TransposedKernel kernel;
-            queue.drain([&](int64_t strip) {
-              kernel.run(decoders[i], grad, strip * kStripColumns, {sums + strip * kStripColumns, stride});
-            });
-          });
-      for (int64_t t = 0; t < result.rows && w.columns; ++t) {
-        const float* values = in_input_order(sums + t * stride, positions[i], reordered.data());
-        for (int64_t k = 0; k < w.in_features; ++k) totals[t * stride + k] += values[k];
-      }
-    }
-    in_parallel(result.rows, 4 * result.rows * result.columns, [&](TaskQueue& queue) {
-      queue.drain(
-          [&](int64_t t) { write_floats(&totals[t * stride], result.columns, result.dtype, result.at(t)); });
-    });
-  });
+  for_each_token_block(grad_x.rows, out_features, ceil_div(width, kStripColumns),
+                       [&](int64_t first, int64_t tokens) {
+                         const Matrix result = token_block(grad_x, first, tokens);
+                         const auto succeeds = [&](bool rounds) {
+                           BackwardBlock block(result, width, rounds);
+                           for (size_t i = 0; i < weights.size(); ++i)
+                             block.add(token_block(grads[i], first, tokens), decoders[i], positions[i]);
+                           return block.finish();
+                         };
+                         if (!succeeds(result.dtype == DType::kBFloat16 && result.rows >= kFewestPairTokens))
+                           succeeds(false);
+                       });
 }

@@ -17,6 +17,18 @@ struct Energies {
   }
 };
 
+// Of `count` values, each times `unit`. Reads whole vectors.
+QL_INLINE float sum_of_squares(const float* values, int64_t count, float unit) {
+  I32 lanes;
+  QL_UNROLL for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  F32 squares{};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const F32 scaled = lanes < int(count - i) ? load<F32>(values + i) * unit : F32{};
+    squares += scaled * scaled;
+  }
+  return sum_lanes(squares);
+}
+
 class ErrorEstimate {
  public:
   // `sums` holds the results for rows `row .. row + rows`. Writes one entry for each token.
@@ -27,12 +39,10 @@ class ErrorEstimate {
     const int sampled = sample(decoder, row, rows, squares, levers);
     const bool is_table = decoder.weight.table;
     const float drift = drift_per_unit(decoder, x.layout);
-    I32 lanes;
-    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
 
     for (int64_t t = 0; t < x.tokens(); ++t) {
       const float unit = x.largest_step(t) > 0 ? 1 / x.largest_step(t) : 0;
-      F32 noise{}, lever{}, result{};
+      F32 noise{}, lever{};
       for (int64_t j = 0; j < spans; j += kLanes) {
         const F32 step = load<F32>(x.steps(t) + j) * unit;
         noise += load<F32>(squares + j) * step * step;
@@ -40,14 +50,10 @@ class ErrorEstimate {
         const F32 term = load<F32>(levers + j) * (load<F32>(x.sums(t) + j) * unit);
         lever += is_table ? term : F32(U32(term) & 0x7FFFFFFF);
       }
-      for (int i = 0; i < rows; i += kLanes) {
-        const F32 values = lanes < rows - i ? load<F32>(sums.of(t) + i) * unit : F32{};
-        result += values * values;
-      }
       // Rounding to a step adds step^2 / 12 to the variance of each input.
       const float shared = drift * sum_lanes(lever) / sampled;
       energies[t] = {rows * (sum_lanes(noise) / sampled * decoder.span / 12 + shared * shared),
-                     sum_lanes(result)};
+                     sum_of_squares(sums.of(t), rows, unit)};
     }
   }
 

@@ -25,7 +25,7 @@ const char* describe(const Weight& weight, DType dtype, int64_t tokens) {
 
 // Tokens are taken a block at a time, so that their prepared form stays in the last-level cache.
 int64_t tokens_per_block(int64_t tokens, int64_t features) {
-  const int64_t most = std::clamp<int64_t>((1 << 20) / features, 96, 384);
+  const int64_t most = std::clamp<int64_t>((1 << 20) / features, 144, 384);
   return tokens <= most ? tokens : round_up(ceil_div(tokens, ceil_div(tokens, most)), kTileTokens);
 }
 
@@ -107,12 +107,13 @@ class ForwardBlock {
     Buffer<float> sums;
   };
 
-  // The row kernel gains from long streams, as long as every thread still gets a few tasks.
+  // Long tasks give the row kernel long streams, and spread the cost of each token's epilogue. Every thread
+  // must still get a few, and a task's sums must stay in the cache.
   int64_t rows_per_task(const std::vector<Matrix>& outputs) const {
     int64_t rows = 0;
     for (const Matrix& y : outputs) rows += y.columns;
-    if (x_.rows > kMaxRowTokens || rows <= kTaskRows) return kTaskRows;
-    return kTaskRows * std::clamp<int64_t>(rows / (kTaskRows * 3 * thread_count()), 1, 8);
+    if (rows <= kTaskRows) return kTaskRows;
+    return kTaskRows * std::clamp<int64_t>(rows / (kTaskRows * 4 * thread_count()), 1, x_.rows <= 64 ? 8 : 3);
   }
 
   void prepare(size_t index, Precision precision) {

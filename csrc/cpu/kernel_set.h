@@ -13,5 +13,6 @@
 #include "error_estimate.h" // which tokens need a more exact method
 #include "epilogue.h"     // bias and the gated activation
 #include "forward.h"
-#include "backward.h"     // dX and dequantize
+#include "dequantize.h"
+#include "backward.h"
 // clang-format on

@@ -131,7 +131,7 @@ class RowKernel {
         if (vectors * Codec::kBytes > (w.out_features - rows[s]) * row_bytes) {
           codes[s] = padded_copy(codes[s], row_bytes, last_rows_[s]);
         }
-        Statistics::prefetch_row(w, rows[s] + rows_ahead);
+        Statistics::prefetch_row(w, rows[s] + rows_ahead, 0, w.groups);
       }
 
       for (int64_t token = 0; token < task.x.tokens(); ++token) {

@@ -52,11 +52,11 @@ class Statistics {
     });
   }
 
-  // Asks for a row's statistics, some time before they are read.
-  static QL_INLINE void prefetch_row(const Weight& w, int64_t row) {
-    const int64_t scale_row = w.groups * scale_bytes(w), zero_row = w.groups * zero_bytes(w);
-    for (int64_t at = 0; at < scale_row; at += kCacheLine) prefetch(w.scales, row * scale_row + at);
-    for (int64_t at = 0; at < zero_row; at += kCacheLine) prefetch(w.qzeros, row * zero_row + at);
+  // Asks for some groups of a row, a while before they are read.
+  static QL_INLINE void prefetch_row(const Weight& w, int64_t row, int64_t first, int64_t count) {
+    const int64_t index = row * w.groups + first, scale = scale_bytes(w), zero = zero_bytes(w);
+    for (int64_t at = 0; at < count * scale; at += kCacheLine) prefetch(w.scales, index * scale + at);
+    for (int64_t at = 0; at < count * zero; at += kCacheLine) prefetch(w.qzeros, index * zero + at);
   }
 
  private:

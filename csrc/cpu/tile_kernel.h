@@ -111,7 +111,7 @@ class TileKernel {
         const int depth = std::min<int64_t>(kPanelDepth, w.width - k);
         decoder_.decode<kPairs>(k, depth, true, panel_);
         for (int64_t r = k * kPanelRows / w.width; r < (k + depth) * kPanelRows / w.width; ++r) {
-          Statistics::prefetch_row(w, row + first + kPanelRows + r);
+          Statistics::prefetch_row(w, row + first + kPanelRows + r, 0, w.groups);
         }
         multiply_panel<kPairs>({panel_.values, x, k / kPanelDepth, depth, sums.from(first), &panel_});
       }

@@ -1,4 +1,4 @@
-"""The public functions: autocast, plain torch where no kernel applies, and the choice between the differentiable and the bare op."""
+"""The public functions: autocast, and the choice of the differentiable op, the bare op or plain torch."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import functional as F
 
-from quantlinear.kernels import Activation, Projection
+from quantlinear.kernels import Activation, Projection, replay
 from quantlinear.ops.autograd import needs_gradient
 from quantlinear.ops.operands import (
     PROJECTION_SLOTS,
@@ -57,8 +57,10 @@ def call(
             x = x.to(torch.get_autocast_dtype(device))
     if exact or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return _call_in_torch(x, operands, formats, lora_scales, activation)
-    op = _differentiable if needs_gradient(x, operands) else _forward
-    return op(x, operands, formats, lora_scales, activation)
+    arguments = x, operands, formats, lora_scales, activation
+    if needs_gradient(x, operands):
+        return _differentiable(*arguments)
+    return replay.run(*arguments) or _forward(*arguments)
 
 
 def _call_in_torch(

@@ -122,3 +122,28 @@ def test_a_freed_storage_is_named():
     weight.qweight.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="storage was freed"):
         ops.linear(random_input(128), weight)
+
+
+def transposed(grad, weight):
+    return torch.ops.quantlinear.linear_backward([grad], weight.operands, [weight.format.code])
+
+
+@pytest.mark.parametrize("ratio", [1, 30, 1000, 1e6])
+def test_large_gradients_that_make_up_for_small_scales(ratio):
+    """Rounding a column to a step set by its largest weight would leave nothing of the rows that count."""
+    sizes = torch.where(torch.arange(256) % 2 == 0, 1, 1 / ratio)
+    codes = torch.randint(16, (256, 128), generator=generator(0))
+    weight = from_codes(codes, (sizes * (2 + random_input(256).abs()))[:, None], bits=4)
+    grad = (random_input(16, 256) / sizes).bfloat16()
+    assert_matches(transposed(grad, weight), grad.double() @ weight.dequantize(torch.float64))
+
+
+def test_a_gradient_that_is_constant_or_not_finite():
+    codes = torch.randint(16, (30000, 32), generator=generator(0))
+    weight = from_codes(codes, torch.ones(30000, 1), bits=4, codebook="nf4")
+    grad = torch.ones(16, 30000, dtype=torch.bfloat16)
+    expected = grad.double() @ weight.dequantize(torch.float64)
+    assert_matches(transposed(grad, weight), expected)
+    grad[0, 7] = torch.nan
+    assert transposed(grad, weight)[0].isnan().all()
+    assert_matches(transposed(grad, weight)[1:], expected[1:])
