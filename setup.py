@@ -14,7 +14,7 @@ OLDEST_TORCH = "0x020B000000000000"
 native = CppExtension(
     "quantlinear._native",
     sorted(glob("csrc/cpu/*.cpp") + glob("csrc/cuda/*.cpp")),
-    depends=glob("csrc/**/*.h", recursive=True),
+    depends=[*glob("csrc/**/*.h", recursive=True), "csrc/cuda/arguments.cuh"],
     extra_compile_args={
         "cxx": [
             *("-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden"),

@@ -17,6 +17,7 @@ BACKENDS = {
 }
 if find_spec("triton"):
     BACKENDS["triton"] = lambda: ("cpu", import_module("tests.triton_backend.interpreter").quick_backend())
+BACKENDS["cuda-emulator"] = lambda: ("cpu", import_module("tests.cuda.emulator").quick_backend())
 if torch.cuda.is_available():
     BACKENDS["gpu"] = lambda: ("cuda", nullcontext())
 

@@ -40,6 +40,7 @@ def triton(monkeypatch):
         describe=lambda *_: "triton",
     )
     monkeypatch.setitem(sys.modules, choice.BACKENDS["triton"].module, stand_in)
+    monkeypatch.setitem(choice.BACKENDS, "cuda", choice.BACKENDS["cuda"]._replace(variant=lambda *_: None))
     warn_fallback.cache_clear()
     return stand_in
 
@@ -65,7 +66,7 @@ def assert_right(rows, dtype=torch.float16):
         (H100, "forward", torch.float32, 128, "dense triton"),
         (H100, "backward", torch.float16, 511, "triton dense"),
         (H100, "backward", torch.float16, 512, "dense triton"),
-        (H100, "dequantize", torch.float32, 0, "triton"),
+        (H100, "dequantize", torch.float32, 0, "cuda triton"),
         (T4, "forward", torch.float16, 4096, "triton"),
         (MI300, "forward", torch.float16, 4096, "triton"),
         (MI300, "forward", torch.float32, 4096, "dense triton"),

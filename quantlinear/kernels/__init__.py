@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from quantlinear.kernels import cpu, gpu, reference
+from quantlinear.kernels.cuda import replay
 from quantlinear.kernels.fallback import FallbackWarning, warn_fallback
 from quantlinear.kernels.interface import Activation, Backend, Projection
 from quantlinear.weight import PackedWeight
@@ -18,6 +19,7 @@ __all__ = [
     "backend_for",
     "describe",
     "forced",
+    "replay",
     "warn_fallback",
 ]
 
@@ -49,7 +51,9 @@ def forced(backend: Backend) -> Iterator[None]:
     """Make `backend_for` answer with one back end, in every thread."""
     global _forced
     previous, _forced = _forced, backend
+    replay.forget()
     try:
         yield
     finally:
         _forced = previous
+        replay.forget()

@@ -10,6 +10,7 @@ import torch
 
 from quantlinear.kernels import dense
 from quantlinear.kernels.call import Call, Gpu
+from quantlinear.kernels.cuda import plan as cuda_plan
 from quantlinear.kernels.triton import plan as triton_plan
 
 
@@ -25,6 +26,11 @@ class Entry(NamedTuple):
 
 
 BACKENDS = {
+    "cuda": Entry(
+        "quantlinear.kernels.cuda.backend",
+        cuda_plan.variant,
+        "Install the NVRTC of your torch's CUDA release and a C++17 compiler, then reinstall quantlinear.",
+    ),
     "triton": Entry(
         "quantlinear.kernels.triton.backend",
         triton_plan.variant,
@@ -45,10 +51,11 @@ class Choice(NamedTuple):
 
 def choose(gpu: Gpu, call: Call, matmul_sums_in_fp32: bool = True) -> list[Choice]:
     """The back ends that take a call, best first. The reference, which takes any, stands behind them."""
-    order = [name for name in BACKENDS if name != "dense"]
+    order = [name for name in BACKENDS if name not in ("cuda", "dense")]
     if matmul_sums_in_fp32:
         # A table's look-ups double the cost of a fused kernel's decode.
         threshold = DENSE_FROM_ROWS[call.dtype] // (1 if call.formats[0].codebook == "int" else 2)
         order.insert(0 if call.rows >= threshold else len(order), "dense")
+    order.insert(0 if call.rows <= cuda_plan.FIRST_UP_TO_ROWS else len(order), "cuda")
     choices = (Choice(name, BACKENDS[name].variant(gpu, call)) for name in order)
     return [choice for choice in choices if choice.variant is not None]

@@ -61,7 +61,9 @@ class Dispatcher:
                 verdict = self._verdict(choice, call)
                 settled &= verdict is not None
                 if verdict:
+                    # A back end may offer a faster entrance for calls that have passed their check.
                     backend = self.load(choice.backend)
+                    backend = getattr(backend, "checked", backend)
                     break
             if len(self._resolved) >= _REMEMBERED_CALLS:
                 self._resolved.clear()

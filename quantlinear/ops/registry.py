@@ -30,6 +30,8 @@ def _is_abstract(tensor: Tensor) -> bool:
 def _forward(
     x: Tensor, operands: Operands, formats: Sequence[int], lora_scales: Sequence[float], activation: int
 ) -> list[Tensor]:
+    if results := kernels.replay.run(x, operands, formats, lora_scales, activation):
+        return results
     projections = read_projections(x, operands, formats, lora_scales, activation)
     shapes = [(*x.shape[:-1], p.weight.format.out_features) for p in projections[: 1 if activation else None]]
     if _is_abstract(x) or x.numel() == 0:

@@ -1,0 +1,117 @@
+"""Inputs that break the shortcuts of fast kernels. The emulator's tensor cores truncate, as real ones do."""
+
+import pytest
+import torch
+
+import quantlinear as ql
+from quantlinear.kernels import Projection
+from quantlinear.kernels.cuda import variants
+from quantlinear.kernels.cuda.plan import Config
+from quantlinear.weight import from_codes
+from tests.cuda.cases import case, check
+from tests.oracle import Recipe, assert_matches, generator, random_input, random_weight
+
+HALVES = pytest.mark.parametrize("dtype", variants.HALF_DTYPES, ids=str)
+# One of each operand form and code: (recipe, rows).
+FORMS = pytest.mark.parametrize(
+    ("recipe", "rows"),
+    [
+        (Recipe(4, 128), 4),
+        (Recipe(2, 128), 4),
+        (Recipe(4, 128), 20),
+        (Recipe(2, 16), 4),
+        (Recipe(4, 32, "offset"), 4),
+        (Recipe(4, 64, "nf4"), 4),
+    ],
+    ids=str,
+)
+
+
+@HALVES
+@pytest.mark.parametrize("rows", [1, 17])
+@pytest.mark.parametrize(
+    ("bits", "group_size", "codebook"),
+    [
+        (4, 128, "int"),
+        (2, 128, "int"),
+        (4, -1, "int"),
+        (2, 32, "int"),
+        (4, 64, "nf4"),
+        (4, 32, "nf4"),
+        (4, 64, "fp4"),
+    ],
+)
+def test_inputs_of_one_sign_against_weights_of_zero_mean(target, bits, group_size, codebook, rows, dtype):
+    """The true sums are small here, so an error that every weight shares stands out."""
+    linear = torch.nn.Linear(4096, 256 if rows == 1 else 32, bias=False)
+    linear.weight.data = random_input(*linear.weight.shape, seed=2) * 0.02
+    weight = ql.QuantLinear.from_linear(linear, ql.QuantConfig(bits, group_size, codebook)).packed
+    x = random_input(rows, 4096).abs().to(dtype)
+    assert_matches(target.run(x, [Projection(weight)])[0], x.double() @ weight.dequantize(torch.float64).T)
+
+
+@HALVES
+@pytest.mark.parametrize(("group_size", "rows"), [(16, 1), (32, 17), (128, 1), (128, 17)])
+def test_inputs_of_one_sign_against_float_offsets(target, group_size, rows, dtype):
+    codes = torch.randint(16, (256, 1024), generator=generator(0))
+    scales = 0.01 + 0.01 * torch.rand(256, 1024 // group_size, generator=generator(1))
+    weight = from_codes(codes, scales, bits=4, group_size=group_size, offsets=7.5 * scales)
+    x = random_input(rows, 1024).abs().to(dtype)
+    assert_matches(target.run(x, [Projection(weight)])[0], x.double() @ weight.dequantize(torch.float64).T)
+
+
+@FORMS
+@pytest.mark.parametrize(("input_size", "weight_size"), [(1e-6, 1e7), (1e-4, 1e2), (1e3, 1e-6)])
+def test_values_at_the_edges_of_float16(target, recipe, rows, input_size, weight_size):
+    recipe = Recipe(recipe.bits, recipe.group_size, recipe.kind, scale_dtype=torch.float32)
+    weight, _ = random_weight(recipe, 64, 512)
+    names = ("scales", "qzeros") if recipe.kind == "offset" else ("scales",)
+    scaled = {
+        name: (getattr(weight, name).view(torch.float32) * weight_size).view(torch.int32) for name in names
+    }
+    weight = weight._replace(**scaled)
+    x = (random_input(rows, 512) * input_size).half()
+    assert_matches(target.run(x, [Projection(weight)])[0], x.double() @ weight.dequantize(torch.float64).T)
+
+
+@FORMS
+@pytest.mark.parametrize("bad", [float("nan"), float("inf")])
+def test_a_bad_value_shows_in_its_row_alone(target, recipe, rows, bad):
+    projection, apply = case(recipe, 96, 200, rank=2)
+    x = random_input(rows, 200, dtype=torch.float16)
+    x[-2, 0] = bad
+    (y,) = target.run(x, [projection])
+    others = torch.arange(rows) != rows - 2
+    assert not y[-2].isfinite().any()
+    assert_matches(y[others], apply(x[others]))
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+def test_halves_that_overflow_float16_cancel(target, splits):
+    codes = torch.full((32, 16384), 15)
+    codes[:, 8192:] = 1
+    weight = from_codes(codes, torch.full((32, 128), 0.25).half(), bits=4, group_size=128)
+    (y,) = target.run(
+        torch.full((1, 16384), 7.0).half(), [Projection(weight)], config=Config(1, 1, 4, 4, splits)
+    )
+    assert not y.any()
+
+
+@HALVES
+@pytest.mark.parametrize(("bits", "group_size"), [(2, 8), (2, 64), (2, 128), (4, 8), (4, 64), (4, 128)])
+def test_an_identity_input_returns_the_weights(target, bits, group_size, dtype):
+    """Every code meets every zero point at every position of a word."""
+    levels = 1 << bits
+    rows = torch.arange(levels * (levels + 1))[:, None]
+    codes, zero_points = (rows + torch.arange(128)) % levels, (rows // levels).expand(-1, 128 // group_size)
+    scales = torch.full(zero_points.shape, 0.0390625, dtype=torch.float16)
+    weight = from_codes(codes, scales, bits=bits, group_size=group_size, zero_points=zero_points)
+    for count in (8, 16, 64):
+        (y,) = target.run(torch.eye(128, dtype=dtype)[:count], [Projection(weight)])
+        assert torch.equal(y, weight.dequantize(dtype).T[:count])
+
+
+def test_the_same_call_gives_the_same_bits(target):
+    layer, x = case(Recipe(4, 64), 70, 2048, rank=9), random_input(5, 2048, dtype=torch.float16)
+    first, *others = (check(target, x, [layer], config=Config(1, 2, 2, 4, 3))[0] for _ in range(3))
+    assert all(torch.equal(first, other) for other in others)
