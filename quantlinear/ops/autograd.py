@@ -24,19 +24,21 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, formats: Sequence[int], lora_scales: Sequence[float], *operands: Tensor | None
+        ctx: Any, x: Tensor, formats: Sequence[int], lora_scales: Sequence[float], defer: bool, *operands: Any
     ) -> tuple[Tensor, ...]:
         runs = split(operands, len(formats), PROJECTION_SLOTS)
         trains_lora = any(factor is not None and factor.requires_grad for run in runs for factor in run[_A:])
         ctx.save_for_backward(x if trains_lora else None, *operands)
         ctx.formats, ctx.lora_scales = formats, lora_scales
+        if defer:  # a result with the right shape and no memory, for `_Deferred` to replace
+            return (x.new_empty_strided((*x.shape[:-1], len(operands[0])), (0,) * x.dim()),)
         return tuple(_ops.linear_forward.default(x, operands, formats, lora_scales, Activation.NONE))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, *operands = ctx.saved_tensors
         runs = split(operands, len(grads), PROJECTION_SLOTS)
-        needs = split(ctx.needs_input_grad[3:], len(grads), PROJECTION_SLOTS)
+        needs = split(ctx.needs_input_grad[4:], len(grads), PROJECTION_SLOTS)
         grad_x = None
         if ctx.needs_input_grad[0]:
             weights = [tensor for run in runs for tensor in run[:WEIGHT_SLOTS]]
@@ -53,7 +55,23 @@ class _Linear(torch.autograd.Function):
                 grad_x, grad_factors = _lora_backward(x, grad_x, loras)
             for index, pair in zip(adapted, grad_factors, strict=False):
                 grad_operands[index * PROJECTION_SLOTS + _A : (index + 1) * PROJECTION_SLOTS] = pair
-        return grad_x, None, None, *grad_operands
+        return grad_x, None, None, None, *grad_operands
+
+
+class _Deferred(torch.autograd.Function):
+    """Computes the result of a `_Linear` that has only saved its tensors.
+
+    Checkpointing stops recomputing a block at the last tensor that is saved, and a Function saves after it
+    has run. Saving first spares the block's last layer, the MLP's down projection, its second run.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, placeholder: Tensor, arguments: tuple[Any, ...]) -> Tensor:
+        return _ops.linear_forward.default(*arguments)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
 
 
 class _Lora(NamedTuple):
@@ -115,7 +133,11 @@ class _Transposed(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         runs = split(ctx.weights, len(ctx.formats), WEIGHT_SLOTS)
         operands = [tensor for run in runs for tensor in (*run, None, None, None)]
-        return None, None, *_Linear.apply(grad, ctx.formats, [1.0] * len(runs), *operands)
+        return None, None, *_Linear.apply(grad, ctx.formats, [1.0] * len(runs), False, *operands)
+
+
+def _may_be_checkpointed() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def needs_gradient(x: Tensor, operands: Operands) -> bool:
@@ -135,7 +157,10 @@ def _linear(
             tensor.to(x.dtype) if tensor is not None and slot % PROJECTION_SLOTS >= _A else tensor
             for slot, tensor in enumerate(operands)
         ]
-    outputs = _Linear.apply(x, formats, lora_scales, *operands)
+    defer = len(formats) == 1 and not activation and _may_be_checkpointed()
+    outputs = _Linear.apply(x, formats, lora_scales, defer, *operands)
+    if defer:
+        return [_Deferred.apply(outputs[0], (x, operands, formats, lora_scales, activation))]
     if activation == Activation.NONE:
         return list(outputs)
     # The activation's derivative needs gate and up themselves, so it stays outside the kernel.

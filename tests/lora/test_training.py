@@ -177,7 +177,8 @@ def test_prepare_for_training_upcasts_nothing():
     assert torch.equal(logits(pickle.loads(pickle.dumps(model))), logits(model))
     with KernelCalls() as calls:
         assert len(gradients(ql.prepare_for_training(model, config, name="default_2"))) == 28
-    assert len(calls.weights) > 8 and calls.loras == calls.weights  # checkpointing runs each block again
+    # Checkpointing runs each block again, but for its last layer, whose result backward does not need.
+    assert calls.loras == calls.weights == FUSED_CALLS + [3, 1, 2] * 2
 
 
 def test_distributed_data_parallel_takes_the_model():
