@@ -81,6 +81,12 @@ class QuantLinearQuantizer(HfQuantizer):
         return self._operation
 
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[dict[str, Tensor], dict[str, str]]:
+        wrapped = any("base_layer" in module._modules for module in model.modules())
+        if wrapped and not getattr(model, "_hf_peft_config_loaded", False):
+            raise ValueError(
+                "this model's layers are inside PEFT's, and could not be loaded again: save the PEFT model "
+                'itself, or write both with quantlinear.export(peft_model, folder, format="quantlinear")'
+            )
         # transformers' conversions back to an older layout would cut and permute packed tensors as if they
         # were float ones, so the model is saved, and later loaded, under its own names.
         model._weight_conversions = []  # type: ignore[assignment]
@@ -119,9 +125,9 @@ def mark_quantized(model: nn.Module, config: QuantConfig | None = None) -> None:
 
 def _attach(model: PreTrainedModel, quantizer: QuantLinearQuantizer) -> None:
     model.config.quantization_config = quantizer.quantization_config
-    # The inner models share the config, and can be saved on their own.
+    # The inner models can be saved on their own.
     for part in model.modules():
-        if isinstance(part, PreTrainedModel) and part.config is model.config:
+        if isinstance(part, PreTrainedModel):
             # transformers refuses half() and float() where `is_quantized` is set. Our layers survive casts.
             vars(part).update(hf_quantizer=quantizer, quantization_method=METHOD, is_quantized=False)
 

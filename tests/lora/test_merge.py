@@ -103,6 +103,12 @@ def test_an_adapter_alone_finds_its_base_and_overwrites_no_model(tmp_path):
     assert (tmp_path / "float/model.safetensors").read_bytes() == weights
 
 
+def test_the_inner_model_is_not_saved_with_wrappers_in_it(tmp_path):
+    with pytest.raises(ValueError, match="save the PEFT model"):
+        tuned().get_base_model().save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_bad_list_of_adapters_is_refused(tmp_path):
     tuned().save_pretrained(tmp_path)
     (tmp_path / "quantlinear_adapters_config.json").write_text(
