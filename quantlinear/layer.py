@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from quantlinear import ops
 from quantlinear.config import QuantConfig
-from quantlinear.formats.gptq import from_gptq
 from quantlinear.lazy_weight import READ_ONLY, LazyWeight
 from quantlinear.ops.functional import call
 from quantlinear.quantizers import quantize_weight
 from quantlinear.weight import PackedWeight, WeightFormat
+from quantlinear.weight.gptq import from_gptq
 from quantlinear.weight.packed import TENSOR_NAMES
 
 
@@ -92,7 +92,7 @@ class QuantLinear(nn.Linear):
         group_size: int | None = None,
         in_features: int | None = None,
     ) -> QuantLinear:
-        """Convert GPTQ's tensors without requantizing. See `quantlinear.formats.gptq.from_gptq`."""
+        """Convert GPTQ's tensors without requantizing. See `quantlinear.ops.from_gptq`."""
         weight = from_gptq(
             qweight, qzeros, scales, g_idx, bits, version, group_size=group_size, in_features=in_features
         )

@@ -5,10 +5,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from quantlinear.formats.checkpoint import Reader
-from quantlinear.formats.gptq import from_gptq_layout
 from quantlinear.formats.settings import Settings
 from quantlinear.weight import PackedWeight, unpack_codes
+from quantlinear.weight.build import empty_words
 from quantlinear.weight.codes import swap_fields_
+from quantlinear.weight.gptq import from_gptq_layout
 from quantlinear.weight.packed import row_slabs
 
 # The nibble of a word that holds each of its eight outputs.
@@ -19,11 +20,12 @@ def from_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor, group_size: int | 
     if qweight.dim() != 2 or qweight.dtype != torch.int32 or not qweight.numel():
         raise ValueError(f"qweight must be an int32 matrix, got {list(qweight.shape)} {qweight.dtype}")
     in_features, words = qweight.shape
-    along_k = qweight.new_empty(-(-in_features // 8), words, 8)
+    along_k = empty_words((-(-in_features // 8), words, 8), qweight.device)
     for start, stop in () if qweight.is_meta else row_slabs(in_features, 8 * words, 8):
         slab = F.pad(qweight[start:stop], (0, 0, 0, -stop % 8)).view(-1, 8, words).transpose(0, 1)
-        swapped = swap_fields_(slab.clone(memory_format=torch.contiguous_format), 4)
-        along_k[start // 8 : -(-stop // 8)] = swapped[_NIBBLES].permute(1, 2, 0)
+        target = along_k[start // 8 : -(-stop // 8)]
+        swapped = swap_fields_(slab.clone(memory_format=torch.contiguous_format), 4, scratch=target)
+        target.copy_(swapped[_NIBBLES].permute(1, 2, 0))
     return from_gptq_layout(
         along_k.flatten(1), qzeros, scales, None, 4, _zero_points, group_size, in_features
     )

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from quantlinear.formats.checkpoint import Reader
-from quantlinear.formats.gptq import check_groups_used
 from quantlinear.formats.settings import Settings, refuse_if_set, tidied
 from quantlinear.weight import BIT_WIDTHS, PackedWeight, from_words, pack_codes, unpack_codes
+from quantlinear.weight.gptq import check_groups_used
 
 _FORMAT = "pack-quantized"
 _OTHER_MATHS = {

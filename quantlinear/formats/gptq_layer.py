@@ -7,15 +7,15 @@ from functools import partial
 from torch import Tensor
 
 from quantlinear.formats.checkpoint import Reader
-from quantlinear.formats.gptq import (
+from quantlinear.formats.settings import Settings, refuse_if_set
+from quantlinear.weight import BIT_WIDTHS, PackedWeight, unpack_codes
+from quantlinear.weight.gptq import (
     ZeroPointDecoder,
     check_groups_used,
     from_gptq_layout,
     minus_one,
     minus_one_unwrapped,
 )
-from quantlinear.formats.settings import Settings, refuse_if_set
-from quantlinear.weight import BIT_WIDTHS, PackedWeight, unpack_codes
 
 _OTHER_MATHS = {
     "is_marlin_format": "the weights are in Marlin's tiled layout, which quantlinear does not read",

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_exporting
 from torch.nn import functional as F
 
 from quantlinear.kernels import Activation, Projection, replay
@@ -58,7 +59,8 @@ def call(
     if exact or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return _call_in_torch(x, operands, formats, lora_scales, activation)
     arguments = x, operands, formats, lora_scales, activation
-    if needs_gradient(x, operands):
+    # An exported program has no guards, and may be differentiated whatever its example inputs were.
+    if needs_gradient(x, operands) or is_exporting():
         return _differentiable(*arguments)
     return replay.run(*arguments) or _forward(*arguments)
 

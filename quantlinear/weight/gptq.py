@@ -5,8 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from quantlinear.weight import PackedWeight, from_words, pack_codes, unpack_codes
+from quantlinear.weight.build import from_words
+from quantlinear.weight.codes import pack_codes, unpack_codes
 from quantlinear.weight.format import check_codebook
+from quantlinear.weight.packed import PackedWeight
 
 # From `qzeros`, the bit width and the number of outputs to the zero points `[G, N]`.
 ZeroPointDecoder = Callable[[Tensor, int, int], Tensor]
