@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from importlib import import_module
 from typing import Any
 
 from quantlinear.weight.arrangement import arrange, contiguous_groups
-from quantlinear.weight.format import GROUP_MULTIPLE, Offsets, WeightFormat, check_codebook, check_features
+from quantlinear.weight.format import (
+    BIT_WIDTHS,
+    GROUP_MULTIPLE,
+    Offsets,
+    WeightFormat,
+    check_codebook,
+    check_features,
+)
+
+LAYER_SETTINGS = ("bits", "group_size", "codebook", "symmetric")
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,9 @@ class QuantConfig:
         codebook: "int" for evenly spaced levels, or the 4-bit tables "nf4" and "fp4".
         symmetric: store no zero points. Tables never have any.
         skip: names of modules to leave in floating point, besides the model's output head.
+        overrides: other values of the first four settings for some layers, by names as in `skip`, such as
+            `{"down_proj": {"bits": 4}}`. Where several match a layer, later ones win.
+        head_bits: quantize the output head too, to this many bits. An embedding tied to it stays as it is.
     """
 
     bits: int = 4
@@ -28,6 +40,8 @@ class QuantConfig:
     codebook: str = "int"
     symmetric: bool = False
     skip: Sequence[str] = ()
+    overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
+    head_bits: int | None = None
 
     def __post_init__(self) -> None:
         check_codebook(self.bits, self.codebook)
@@ -41,6 +55,41 @@ class QuantConfig:
         if not all(isinstance(name, str) for name in skip):
             raise ValueError(f"skip must hold module names, got {self.skip!r}")
         object.__setattr__(self, "skip", skip)
+        if not isinstance(self.overrides, Mapping):
+            raise ValueError(f"overrides must map module names to settings, got {self.overrides!r}")
+        overrides = {name: self._checked_override(name, value) for name, value in self.overrides.items()}
+        object.__setattr__(self, "overrides", overrides)
+        if self.head_bits is not None and (
+            type(self.head_bits) is not int or self.head_bits not in BIT_WIDTHS
+        ):
+            raise ValueError(f"head_bits must be one of {BIT_WIDTHS}, or None, got {self.head_bits!r}")
+
+    def _checked_override(self, name: object, value: object) -> dict[str, Any]:
+        settings = value.layer_settings() if isinstance(value, QuantConfig) else value
+        if not (
+            isinstance(name, str) and isinstance(settings, Mapping) and set(settings) <= {*LAYER_SETTINGS}
+        ):
+            raise ValueError(
+                f"overrides must map module names to some of {LAYER_SETTINGS}, got {name!r}: {value!r}"
+            )
+        try:
+            self.changed(settings)
+        except ValueError as error:
+            raise ValueError(f"the override for {name!r}: {error}") from None
+        return dict(settings)
+
+    def layer_settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in LAYER_SETTINGS}
+
+    def changed(self, settings: Mapping[str, Any]) -> QuantConfig:
+        """The config of one layer that differs in these settings. Other bits leave a 4-bit table behind."""
+        implied = {"codebook": "int"} if settings.get("bits", 4) != 4 else {}
+        return QuantConfig(**{**self.layer_settings(), **implied, **settings})
+
+    @property
+    def fewest_bits(self) -> int:
+        overridden = (settings.get("bits", self.bits) for settings in self.overrides.values())
+        return min(self.bits, self.head_bits or self.bits, *overridden)
 
     @property
     def quant_method(self) -> str:

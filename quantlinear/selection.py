@@ -3,10 +3,12 @@
 import warnings
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
+from quantlinear.config import QuantConfig
 from quantlinear.layer import QuantLinear
 
 # Forwards of transformers that compute what nn.Linear's does, by another route.
@@ -36,8 +38,57 @@ def dense_weight(module: nn.Module) -> Tensor:
     return weight.T if is_transposed(module) else weight
 
 
+class Choice(NamedTuple):
+    name: str
+    config: QuantConfig
+
+
+def choose_layers(model: nn.Module, config: QuantConfig) -> dict[nn.Module, Choice]:
+    """Each layer to quantize, with the settings that the config gives it."""
+    layers = select_layers(model, config.skip)
+    if not layers and config.head_bits is None:
+        raise ValueError(f"{type(model).__name__} has no float linear layer left to quantize")
+    choices = {layer: _choice(name, config, {}) for name, layer in layers.items()} | choose_head(
+        model, config
+    )
+    for pattern in config.overrides:
+        if not any(matches(choice.name, pattern) for choice in choices.values()):
+            raise ValueError(
+                f"overrides names {pattern!r}, but no layer that is to be quantized has that name"
+            )
+    return choices
+
+
+def choose_head(model: nn.Module, config: QuantConfig) -> dict[nn.Module, Choice]:
+    """The part of `choose_layers` that `head_bits` asks for."""
+    if config.head_bits is None:
+        return {}
+    head = output_head(model)
+    if head is None:
+        raise ValueError(f"head_bits is set, but {type(model).__name__} has no float linear output head")
+    name = next(name for name, module in model.named_modules() if module is head)
+    if any(matches(name, pattern) for pattern in config.skip):
+        raise ValueError(f"head_bits is set, but skip names the head, {name}")
+    return {head: _choice(name, config, {"bits": config.head_bits})}
+
+
+def output_head(model: nn.Module) -> nn.Module | None:
+    """The layer that gives a language model's logits, if it is a float linear one."""
+    find = getattr(model, "get_output_embeddings", None)
+    head = find() if find else getattr(model, "lm_head", None)
+    return head if isinstance(head, nn.Module) and is_dense_linear(head) else None
+
+
+def _choice(name: str, config: QuantConfig, settings: Mapping[str, int]) -> Choice:
+    chosen = config.changed(settings)
+    for pattern, override in config.overrides.items():
+        if matches(name, pattern):
+            chosen = chosen.changed(override)
+    return Choice(name, chosen)
+
+
 def select_layers(model: nn.Module, skip: Collection[str] = ()) -> dict[str, nn.Module]:
-    """The float linear layers to quantize, by name. It is an error if there are none."""
+    """The float linear layers to quantize, bar the head, by name."""
     if is_dense_linear(model):
         raise ValueError("a layer cannot be replaced in place: use QuantLinear.from_linear(layer, config)")
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -47,8 +98,6 @@ def select_layers(model: nn.Module, skip: Collection[str] = ()) -> dict[str, nn.
     kept = _kept_in_float(model)
     kept |= {module for name, module in modules.items() if any(matches(name, p) for p in (*skip, "lm_head"))}
     layers = {name: m for name, m in model.named_modules() if is_dense_linear(m) and m not in kept}
-    if not layers:
-        raise ValueError(f"{type(model).__name__} has no float linear layer left to quantize")
     _warn_of_experts(model)
     return layers
 
@@ -112,5 +161,5 @@ def _warn_of_experts(model: nn.Module) -> None:
         warnings.warn(
             f"{share:.0%} of the weights stay in floating point: stacked experts, such as "
             f"{next(iter(stacked))}, are not linear layers",
-            stacklevel=4,
+            stacklevel=5,
         )

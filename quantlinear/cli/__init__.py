@@ -11,7 +11,9 @@ from importlib import import_module
 
 COMMANDS = (
     "generate",
+    "quantize",
     "finetune",
+    "perplexity",
     "export",
     "check",
 )

@@ -16,7 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    config = options.quant_config(arguments)
+    config = options.quant_config(arguments, allow_ruin=True)
     subjects = list(check.STANDARD_SUBJECTS)
     if arguments.model is not None:
         model = quantlinear.load(arguments.model, config, fuse=False, **options.load_options(arguments))

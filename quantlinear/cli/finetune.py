@@ -5,8 +5,6 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 from pathlib import Path
 
-import torch
-
 import quantlinear
 from quantlinear.cli import options
 from quantlinear.lora.settings import Settings
@@ -14,9 +12,7 @@ from quantlinear.lora.settings import Settings
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_model(parser)
-    parser.add_argument(
-        "data", type=Path, help='plain text, or a .jsonl file of "text" or "messages" records'
-    )
+    parser.add_argument("data", type=Path, help=options.TEXT_FILE)
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint in DIR, if any")
     parser.add_argument("--tokenizer", help="hub name or folder, for a model that comes without one")
@@ -47,10 +43,7 @@ def run(arguments: Namespace) -> None:
         arguments.data, load_tokenizer(arguments.tokenizer or arguments.model, **revision)
     )
     name = os.path.abspath(arguments.model) if os.path.exists(arguments.model) else arguments.model
-    loading = options.load_options(arguments)
-    if arguments.device.type == "cpu" if arguments.device else not torch.cuda.is_available():
-        # Most CPUs multiply 16-bit matrices many times slower, and nothing scales a float16 loss there.
-        loading.setdefault("dtype", "float32")
+    loading = options.load_options(arguments, float32_on_cpu=True)  # where nothing scales a float16 loss
     identity = {"model": name, "revision": arguments.revision, "quantization": config and vars(config)}
     described = describe_run(settings, documents, **identity, target=arguments.target)
     check_output(arguments.output, described, arguments.resume)

@@ -1,15 +1,18 @@
 """Options that several commands share."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import quantlinear
-from quantlinear.config import QuantConfig
+from quantlinear.config import LAYER_SETTINGS, QuantConfig
 from quantlinear.weight.format import BIT_WIDTHS, CODEBOOKS
 
 DTYPES = ("float16", "bfloat16", "float32")
+TEXT_FILE = 'plain text, or a .jsonl file of "text" or "messages" records'
 
 
 def add_model(parser: ArgumentParser) -> None:
@@ -37,6 +40,37 @@ def add_quantization(parser: ArgumentParser) -> None:
     group.add_argument(
         "--skip", action="append", metavar="MODULE", help="leave in floating point; repeatable"
     )
+    group.add_argument(
+        "--override",
+        type=_override,
+        action="append",
+        metavar="MODULE:KEY=VALUE,...",
+        help="other settings for some layers, such as down_proj:bits=4,group_size=64; repeatable",
+    )
+    group.add_argument("--head-bits", type=int, choices=BIT_WIDTHS, help="quantize the output head too")
+
+
+def add_windows(parser: Any, purpose: str, default: int | None) -> None:
+    """The options of `read_text`, for a parser or a group."""
+    parser.add_argument(
+        "--windows", type=integer_from(1), default=default, help=f"{purpose} (default: {default or 'all'})"
+    )
+    parser.add_argument(
+        "--length", type=integer_from(2), help="tokens in a window (default: 512, or the model's context)"
+    )
+    parser.add_argument("--tokenizer", help="hub name or folder, for a model that comes without one")
+
+
+def read_text(path: Path, arguments: Namespace) -> Callable[[Any], list[torch.Tensor]]:
+    """Reads the file now, before any model loads. The result cuts it into windows for a model."""
+    from quantlinear.hf.tokenizer import load_tokenizer
+    from quantlinear.lora.data import read_documents
+    from quantlinear.model.tokens import cut_windows
+
+    revision = {} if arguments.tokenizer else given(arguments, "revision")
+    tokenizer = load_tokenizer(arguments.tokenizer or arguments.model, **revision)
+    documents = read_documents(path, tokenizer, verbatim=True)
+    return lambda model: cut_windows(model, documents, arguments.length, tokenizer.bos_token_id)
 
 
 def add_adapter(parser: ArgumentParser) -> None:
@@ -57,15 +91,54 @@ def given(arguments: Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
 
-def quant_config(arguments: Namespace) -> QuantConfig | None:
-    settings = given(arguments, "bits", "group_size", "codebook", "symmetric", "skip")
-    return QuantConfig(**settings) if settings else None
+def quant_config(arguments: Namespace, allow_ruin: bool = False) -> QuantConfig | None:
+    """`allow_ruin` lets 2 bits pass, for a command that calibrates or has no use for the model's answers."""
+    settings = given(arguments, *LAYER_SETTINGS, "skip", "head_bits")
+    for name, override in arguments.override or ():
+        overrides = settings.setdefault("overrides", {})
+        overrides[name] = overrides.pop(name, {}) | override
+    config = QuantConfig(**settings) if settings else None
+    if config and config.fewest_bits == 2 and not allow_ruin:
+        raise ValueError(
+            "2 bits without calibration ruin a model. Pass --bits 4, or make a calibrated model first: "
+            "quantlinear quantize MODEL --bits 2 --group-size 16 --calibration FILE --output DIR"
+        )
+    return config
 
 
-def load_options(arguments: Namespace) -> dict[str, Any]:
+def load_options(arguments: Namespace, float32_on_cpu: bool = False) -> dict[str, Any]:
     """For `quantlinear.load`, from the options of `add_model` and `add_placement`."""
     device_map = arguments.device or ("auto" if torch.cuda.is_available() else None)
-    return {"device_map": device_map, **given(arguments, "revision", "dtype")}
+    on_cpu = device_map is None or str(device_map).startswith("cpu")
+    # Most CPUs multiply 16-bit matrices many times slower.
+    default = {"dtype": "float32"} if float32_on_cpu and on_cpu else {}
+    return {"device_map": device_map, **default, **given(arguments, "revision", "dtype")}
+
+
+def integer_from(lowest: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if not lowest <= int(text) < 2**63:
+            raise ArgumentTypeError(f"must be from {lowest} to 2^63 - 1, got {text}")
+        return int(text)
+
+    return integer
+
+
+def _override(text: str) -> tuple[str, dict[str, Any]]:
+    """`QuantConfig` checks the keys and values."""
+    name, _, settings = text.rpartition(":")
+    pairs = [setting.lower().split("=") for setting in settings.split(",")]
+    if not name or any(len(pair) != 2 for pair in pairs):
+        raise ArgumentTypeError(f"{text!r} is not of the form down_proj:bits=4,group_size=64")
+
+    def parsed(value: str) -> Any:
+        return (
+            int(value)
+            if value.removeprefix("-").isdecimal()
+            else {"true": True, "false": False}.get(value, value)
+        )
+
+    return name.strip(), {key.strip().replace("-", "_"): parsed(value.strip()) for key, value in pairs}
 
 
 def _device(name: str) -> torch.device:

@@ -13,8 +13,9 @@ from quantlinear.formats.heap import HeapTrimmer
 from quantlinear.hf.audit import Audit
 from quantlinear.hf.pages import MappedFiles
 from quantlinear.layer import QuantLinear
+from quantlinear.model.quantize import install, quantize_without_data
 from quantlinear.quantizers import quantize_weight
-from quantlinear.selection import dense_weight, is_transposed, replace_layers, select_layers
+from quantlinear.selection import choose_head, choose_layers, dense_weight, is_transposed, replace_layers
 
 
 class _AwaitingWeight(QuantLinear):
@@ -41,12 +42,19 @@ class QuantizeOnLoad(ConversionOps):
     def __init__(self, model: PreTrainedModel, config: QuantConfig, files: list[Path], audit: Audit) -> None:
         self.config, self.audit, self.mapped_files = config, audit, MappedFiles(files)
         self.heap = HeapTrimmer()
-        linears = select_layers(model, config.skip)
-        self.transposed = {name for name, linear in linears.items() if is_transposed(linear)}
+        # A tied head has no tensor in the checkpoint, so the head waits until the model is whole.
+        head = choose_head(model, config)
+        choices = {
+            layer: choice for layer, choice in choose_layers(model, config).items() if layer not in head
+        }
+        self.configs = dict(choices.values())
+        self.transposed = {choice.name for linear, choice in choices.items() if is_transposed(linear)}
         replacements: dict[nn.Module, QuantLinear] = {}
-        for linear in linears.values():
+        for linear, choice in choices.items():
             weight, bias = dense_weight(linear), linear._parameters.get("bias") is not None
-            layer = _AwaitingWeight(weight.shape[1], weight.shape[0], bias, config, "meta", weight.dtype)
+            layer = _AwaitingWeight(
+                weight.shape[1], weight.shape[0], bias, choice.config, "meta", weight.dtype
+            )
             layer._parameters["weight"] = linear.get_parameter("weight")
             replacements[linear] = layer
         replace_layers(model, replacements)
@@ -70,12 +78,16 @@ class QuantizeOnLoad(ConversionOps):
             self.mapped_files.release(tensor.nbytes)
         return results
 
+    def finish(self, model: PreTrainedModel) -> None:
+        if head := choose_head(model, self.config):
+            install(model, quantize_without_data(head), self.config)
+
     def _pack(self, name: str, layer: _AwaitingWeight, weight: Tensor) -> dict[str, Tensor]:
         if weight.shape != layer.weight.shape:
             raise ValueError(
                 f"its shape is {list(weight.shape)}, but config.json asks for {list(layer.weight.shape)}"
             )
-        packed = quantize_weight(weight.T if name in self.transposed else weight, self.config)
+        packed = quantize_weight(weight.T if name in self.transposed else weight, self.configs[name])
         self.heap.count(packed.format.nbytes)
         del layer._parameters["weight"]
         layer.__class__ = QuantLinear  # type: ignore[assignment]

@@ -46,14 +46,14 @@ def place_layers(model: PreTrainedModel, layers: Mapping[str, PackedLayer], rena
             spare.add(f"{name}.bias")
         if native:
             spare.add(f"{name}.weight")  # the empty one that stops plain transformers
-        _untie(model, f"{name}.weight")
+        untie(model, f"{name}.weight")
     replace_layers(model, replacements)
     return spare
 
 
-def _untie(model: PreTrainedModel, key: str) -> None:
+def untie(model: PreTrainedModel, key: str) -> None:
     """A packed head has a weight of its own, whatever the config says."""
     tied = model.all_tied_weights_keys
     for target in [target for target, source in tied.items() if key in (target, source)]:
         del tied[target]
-        model.config.tie_word_embeddings = False
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False

@@ -16,7 +16,7 @@ from quantlinear.formats.files import open_tensors
 from quantlinear.hf.audit import Audit
 from quantlinear.hf.config import METHOD, QuantLinearConfig
 from quantlinear.hf.on_load import QuantizeOnLoad, awaits_weight
-from quantlinear.hf.placement import place_layers
+from quantlinear.hf.placement import place_layers, untie
 from quantlinear.layer import QuantLinear
 
 
@@ -57,6 +57,8 @@ class QuantLinearQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         if self._audit is None or not self._audit.passed:
             raise RuntimeError("transformers loaded this model by a route that quantlinear cannot check")
+        if self._operation is not None:
+            self._operation.finish(model)
         self._audit = self._operation = self.quantization_config.plan = None
         self.pre_quantized = True
         if any(isinstance(module, QuantLinear) for module in model.modules()):
@@ -130,6 +132,9 @@ def _attach(model: PreTrainedModel, quantizer: QuantLinearQuantizer) -> None:
         if isinstance(part, PreTrainedModel):
             # transformers refuses half() and float() where `is_quantized` is set. Our layers survive casts.
             vars(part).update(hf_quantizer=quantizer, quantization_method=METHOD, is_quantized=False)
+            for name, module in part.named_modules():
+                if isinstance(module, QuantLinear):
+                    untie(part, f"{name}.weight")
 
 
 def _saved_layers(files: list[Path]) -> dict[str, Any]:

@@ -1,35 +1,83 @@
 """Quantize a model that is in memory."""
 
+import warnings
 from collections.abc import Mapping
 from typing import TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from quantlinear.config import QuantConfig
 from quantlinear.formats.checkpoint import naming
 from quantlinear.layer import QuantLinear
+from quantlinear.model.tokens import checked_ids
 from quantlinear.quantizers import quantize_weight
-from quantlinear.selection import dense_weight, replace_layers, select_layers
+from quantlinear.quantizers.grid import check_weight
+from quantlinear.selection import Choice, choose_layers, dense_weight, replace_layers
 from quantlinear.weight import PackedWeight
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def quantize(model: Model, config: QuantConfig | None = None) -> Model:
+def quantize(
+    model: Model,
+    config: QuantConfig | None = None,
+    calibration: Tensor | None = None,
+    *,
+    device: torch.device | str | None = None,
+) -> Model:
     """Replace the model's linear layers by `QuantLinear`, in place, and return the model.
 
-    The output head, tied weights, adapters and `config.skip` stay in floating point. If any layer is
-    refused, the model is left as it was.
+    Tied weights, adapters, `config.skip` and, without `config.head_bits`, the output head stay in floating
+    point. If any layer is refused, the model is left as it was.
+
+    Args:
+        calibration: token ids `[rows, length]` of typical text, without padding. They cut the error several
+            times over, and 2 bits are of no use without them.
+        device: where to do the work, one block at a time; by default where the weights are. They stay there.
     """
     config = config or QuantConfig()
     if not isinstance(config, QuantConfig):
         raise TypeError(f"config must be a quantlinear.QuantConfig, got {type(config).__name__}")
+    device = None if device is None else torch.device(device)
+    choices = choose_layers(model, config)
     weights = {}
-    for name, linear in select_layers(model, config.skip).items():
-        with naming(name):
-            weights[linear] = quantize_weight(dense_weight(linear), config)
-    install(model, weights, config)
+    if calibration is not None:
+        from quantlinear.model.calibrate import calibrate
+
+        ids = checked_ids(model, calibration, "calibration")
+        for linear, choice in choices.items():
+            with naming(choice.name):
+                check_weight(dense_weight(linear))
+        weights = calibrate(model, choices, ids, device)
+        choices = _unreached({linear: choice for linear, choice in choices.items() if linear not in weights})
+    install(model, weights | quantize_without_data(choices, device), config)
     return model
+
+
+def quantize_without_data(
+    choices: Mapping[nn.Module, Choice], device: torch.device | None = None
+) -> dict[nn.Module, PackedWeight]:
+    weights = {}
+    for linear, (name, config) in choices.items():
+        weight = dense_weight(linear)
+        with naming(name):
+            weights[linear] = quantize_weight(weight.to(device), config).to(weight.device)
+    return weights
+
+
+def _unreached(choices: Mapping[nn.Module, Choice]) -> dict[nn.Module, Choice]:
+    """Settings for the layers that calibration never called, such as a vision tower's."""
+    if choices:
+        warnings.warn(
+            f"the calibration text never reached {len(choices)} layers, such as "
+            f"{next(iter(choices.values())).name}: they are quantized without data, to 4 bits or more",
+            stacklevel=3,
+        )
+    return {
+        linear: Choice(name, config.changed({"bits": max(config.bits, 4)}))
+        for linear, (name, config) in choices.items()
+    }
 
 
 def install(model: nn.Module, weights: Mapping[nn.Module, PackedWeight], config: QuantConfig) -> None:

@@ -1,78 +1,52 @@
-"""Quantization without data: each weight goes to the nearest level of its group."""
+"""Quantization without data: search each group's range, refit its scale, and round to the nearest level."""
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from quantlinear.config import QuantConfig
-from quantlinear.weight import TABLES, PackedWeight, from_words, pack_codes
-from quantlinear.weight.format import check_features
-from quantlinear.weight.packed import check_finite, row_slabs
+from quantlinear.quantizers.grid import TINY, Grid, check_weight, divisor
+from quantlinear.weight import PackedWeight
+from quantlinear.weight.packed import row_slabs
 
-_HALF = torch.finfo(torch.float16)
+# By bits, fractions of a group's full range. The fewer the levels, the more it pays to clip the extremes.
+_FACTORS = {
+    2: (1.0, 0.92, 0.84, 0.76, 0.68, 0.6),
+    3: (1.0, 0.96, 0.92, 0.88, 0.84, 0.8, 0.76, 0.72),
+    4: (1.0, 1.04, 1.02, 0.98, 0.96, 0.94, 0.92, 0.9, 0.88, 0.86),
+    8: (1.0, 1.008),
+}
+# NF4's outer levels are sparse. A search lowers the weights' error, but hardly the model's divergence.
+_NF4_FACTORS = (1.0,)
 
 
 @torch.no_grad()
 def quantize_weight(weight: Tensor, config: QuantConfig) -> PackedWeight:
-    """Quantize a float `[out, in]` matrix on its own device."""
-    if weight.dim() != 2 or not weight.is_floating_point():
-        raise ValueError(f"the weight must be a float matrix, got {list(weight.shape)} {weight.dtype}")
-    if weight.is_meta:
-        raise ValueError("the weight is on the meta device and has no values to quantize")
-    out_features, in_features = weight.shape
-    check_features(in_features, out_features)
-    check_finite("the weight", weight)
-    group_size = in_features if config.group_size == -1 else min(config.group_size, in_features)
-    slabs = [weight[start:stop] for start, stop in row_slabs(out_features, in_features)]
-
-    def grouped(slab: Tensor) -> Tensor:
-        # Zero is a level of every group, so padding with it moves no range.
-        return F.pad(slab.float(), (0, -in_features % group_size)).unflatten(1, (-1, group_size))
-
-    scales = _narrowed(torch.cat([_scales(grouped(slab), config) for slab in slabs]))
-    words, zero_points = [], []
-    for slab, slab_scales in zip(slabs, scales.split(len(slabs[0])), strict=True):
-        divisor = slab_scales.float().masked_fill(slab_scales == 0, 1)
-        codes, zeros = _round(grouped(slab) / divisor[..., None], config)
-        words.append(pack_codes(codes.flatten(1)[:, :in_features], config.bits))
-        if zeros is not None:
-            zero_points.append(zeros)
-    return from_words(
-        torch.cat(words),
-        scales,
-        bits=config.bits,
-        in_features=in_features,
-        group_size=group_size,
-        zero_points=torch.cat(zero_points) if zero_points else None,
-        codebook=config.codebook,
-    )
+    """Quantize a float `[out, in]` matrix on its own device. Each row's result depends on it alone."""
+    check_weight(weight)
+    grid = Grid(config, weight.shape[1], weight.device)
+    fractions = _NF4_FACTORS if config.codebook == "nf4" else _FACTORS[config.bits]
+    factors = torch.tensor(fractions, dtype=torch.float32, device=weight.device)[:, None]
+    found = [
+        search(grid.grouped(weight[start:stop]).flatten(0, 1).T.contiguous(), grid, factors)
+        for start, stop in row_slabs(*weight.shape)
+    ]
+    scales, zeros = (torch.cat(part).view(len(weight), -1) for part in zip(*found, strict=True))
+    return grid.pack(weight, scales, zeros)
 
 
-def _scales(groups: Tensor, config: QuantConfig) -> Tensor:
-    low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
-    if config.codebook != "int":
-        return torch.maximum(-low, high)
-    steps = (1 << config.bits) - 1
-    if config.symmetric:
-        return torch.maximum(-low, high) / (steps / 2)
-    return high / steps - low / steps
-
-
-def _narrowed(scales: Tensor) -> Tensor:
-    """float16 where every output channel's largest scale keeps at least 8 bits in it, else float32."""
-    largest = scales.amax(1)
-    fits = (largest <= _HALF.max) & ((largest >= _HALF.smallest_normal / 8) | (largest == 0))
-    return scales.half() if fits.all() else scales
-
-
-def _round(steps: Tensor, config: QuantConfig) -> tuple[Tensor, Tensor | None]:
-    """Codes and zero points for weights that have been divided by their scale."""
-    if config.codebook != "int":
-        levels, order = torch.tensor(TABLES[config.codebook], device=steps.device).sort(stable=True)
-        nearest = torch.bucketize(steps, (levels[1:] + levels[:-1]) / 2, out_int32=True)
-        return order.to(torch.uint8)[nearest], None
-    highest = (1 << config.bits) - 1
-    if config.symmetric:
-        return steps.round_().add_(1 << config.bits - 1).clamp_(0, highest).to(torch.uint8), None
-    zeros = steps.amin(-1, keepdim=True).neg_().round_().clamp_(0, highest)
-    return steps.round_().add_(zeros).clamp_(0, highest).to(torch.uint8), zeros.squeeze(-1).to(torch.uint8)
+def search(groups: Tensor, grid: Grid, factors: Tensor) -> tuple[Tensor, Tensor]:
+    """Scale and zero point for each column of `groups`: the trial whose levels fit it best when rescaled."""
+    scales, zeros = grid.trials(groups, factors)
+    unit = divisor(scales[0])
+    steps = groups / unit  # whatever the weights' size, the squares of these stay in range
+    levels, scratch = torch.empty_like(steps), torch.empty_like(steps)
+    products, norms = torch.empty_like(scales), torch.empty_like(scales)
+    for trial, stretch in enumerate((factors[0] / factors).flatten().tolist()):
+        grid.snap(torch.mul(steps, stretch, out=scratch), grid.bounds(zeros[trial]), levels)
+        torch.sum(torch.mul(steps, levels, out=scratch), 0, out=products[trial])
+        torch.sum(levels.square_(), 0, out=norms[trial])
+    best = products.square().div_(norms.clamp_(min=TINY)).max(0, keepdim=True).indices
+    # Least squares would shrink every group a little, and that adds up from layer to layer. This scale
+    # leaves the error orthogonal to the weights instead.
+    refitted = steps.square_().sum(0) / products.gather(0, best)[0].clamp_(min=TINY)
+    return unit * refitted, zeros.gather(0, best)[0]
