@@ -98,7 +98,7 @@ def measure_compiled(
             ("compiled generate", generate, tokens, False),
             ("compiled step", _decoding_step(model, PROMPT_TOKENS + tokens), 1, True),
         ):
-            timing = time_interleaved({contender: [call]}, device, rounds if count > 1 else 50, graphs)
+            timing = time_interleaved({contender: [call]}, device, rounds if count > 1 else 15, graphs)
             yield {"model": name, **row(case, contender, count, timing[contender])}
 
 
@@ -113,6 +113,8 @@ def _decoding_step(model: torch.nn.Module, slots: int) -> Callable[[], object]:
     def step() -> None:
         token.copy_(model(token, **{keyword: cache}).logits.argmax(-1))
 
+    for _ in range(3):  # no compiling may be left for the capture of a CUDA graph
+        step()
     return step
 
 

@@ -89,6 +89,8 @@ def route_lora(wrapper: Any) -> Route | str:
         of_a, of_b = a._parameters, b._parameters
         if "weight" not in of_a or "weight" not in of_b:
             return "has LoRA factors that FSDP has flattened"
+        if of_a["bias"] is not None:
+            return "has a bias on its A factor"
         active.append((of_a["weight"], of_b["weight"], state["scaling"][name], of_b["bias"]))  # type: ignore[arg-type]
 
     if not active:

@@ -35,7 +35,8 @@ def describe_run(settings: Settings, documents: Sequence[Tensor], **others: Any)
 
 
 def check_output(folder: Path, run: Mapping[str, Any], resume: bool) -> None:
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+    # A run that stopped before its first checkpoint has left nothing to lose.
+    if not folder.exists() or (folder.is_dir() and all(file.name == RUN_FILE for file in folder.iterdir())):
         return
     if not (folder / RUN_FILE).is_file():
         raise FileExistsError(

@@ -106,6 +106,7 @@ def test_no_folder_is_overwritten_or_resumed_with_other_settings(finetune, tmp_p
 def test_bad_settings_get_one_line_and_no_adapter(finetune, tmp_path, options, message):
     assert message in finetune(*options, status=1).err
     assert not list(tmp_path.glob("out/**/adapter_model.*"))
+    finetune("--max-steps=1")
 
 
 @pytest.mark.parametrize(

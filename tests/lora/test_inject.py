@@ -114,6 +114,8 @@ def test_no_factor_or_scale_is_stale():
         lambda: layer.lora_A["default"].weight.data.mul_(3),
         lambda: setattr(layer.lora_B["default"], "weight", nn.Parameter(torch.ones(96, 4))),
         lambda: layer.lora_A.update({"default": nn.Linear(64, 4, bias=False)}),
+        lambda: setattr(layer.lora_A["default"], "bias", nn.Parameter(torch.ones(4))),
+        lambda: setattr(layer.lora_A["default"], "bias", None),
         lambda: layer.set_scale("default", 0.1),
         lambda: setattr(layer, "scaling", {"default": 3.0}),
         lambda: layer.base_layer.reset_parameters(),
