@@ -34,8 +34,8 @@ CASES = {
     "gptq": (8, 16, 32),
     "gptq-act-order": (8, 32),
     "awq": (8,),
-    "float": (3,),
-    "float-from_pretrained": (3,),
+    "float": (2,),
+    "float-from_pretrained": (2,),
 }
 
 

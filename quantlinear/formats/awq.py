@@ -22,10 +22,9 @@ def from_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor, group_size: int | 
     in_features, words = qweight.shape
     along_k = empty_words((-(-in_features // 8), words, 8), qweight.device)
     for start, stop in () if qweight.is_meta else row_slabs(in_features, 8 * words, 8):
-        slab = F.pad(qweight[start:stop], (0, 0, 0, -stop % 8)).view(-1, 8, words).transpose(0, 1)
+        slab = F.pad(qweight[start:stop], (0, 0, 0, -stop % 8)).contiguous().view(-1, 8, words)  # a copy
         target = along_k[start // 8 : -(-stop // 8)]
-        swapped = swap_fields_(slab.clone(memory_format=torch.contiguous_format), 4, scratch=target)
-        target.copy_(swapped[_NIBBLES].permute(1, 2, 0))
+        target.copy_(swap_fields_(slab, 4, scratch=target)[:, _NIBBLES].mT)
     return from_gptq_layout(
         along_k.flatten(1), qzeros, scales, None, 4, _zero_points, group_size, in_features
     )

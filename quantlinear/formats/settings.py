@@ -10,7 +10,7 @@ from quantlinear.formats.files import read_json
 NATIVE = "quantlinear"
 Settings = Mapping[str, Any]
 
-_SIDE_FILES = ("quantize_config.json", "quant_config.json")
+SIDE_FILES = ("quantize_config.json", "quant_config.json")
 SECTIONS = ("quantization_config", "compression_config")
 _ALIASES = {
     **dict.fromkeys(("w_bit", "wbits"), "bits"),
@@ -43,7 +43,7 @@ def read_settings(folder: Path, config: Settings) -> dict[str, Any]:
         settings.setdefault("quant_method", "bitsandbytes")
     # Beside any other method, those files are left from an earlier model in the same folder.
     if settings.get("quant_method") in (None, "gptq", "awq"):
-        for name in reversed(_SIDE_FILES):
+        for name in reversed(SIDE_FILES):
             if (folder / name).is_file():
                 settings = _overridden(settings, tidied(read_json(folder / name), name))
     return settings

@@ -55,7 +55,7 @@ def check_version(version: object) -> None:
         )
 
 
-def planned(layers: Mapping[str, PackedLayer], saved: Mapping[str, Any]) -> dict[str, Any]:
+def planned(layers: Mapping[str, PackedLayer], saved: object) -> dict[str, Any]:
     """The entry for a model's config; transformers takes a packed model's only as a dict."""
-    kept = saved if saved.get("quant_method") == METHOD else {}
-    return {**kept, "quant_method": METHOD, "plan": LoadPlan(layers)}
+    kept = saved if isinstance(saved, dict) and saved.get("quant_method") == METHOD else {}
+    return {**kept, "quant_method": METHOD, "format_version": FORMAT_VERSION, "plan": LoadPlan(layers)}

@@ -19,9 +19,11 @@ from quantlinear.formats import to_gptq
 from quantlinear.formats.checkpoint import naming
 from quantlinear.formats.files import StoredTensor
 from quantlinear.formats.writing import SHARD_BYTES, new_folder, write_json, write_tensors
+from quantlinear.hf.quantizer import mark_quantized
 from quantlinear.hf.source import open_source
 from quantlinear.hf.tokenizer import copy_tokenizer
 from quantlinear.layer import QuantLinear
+from quantlinear.parallel import refuse_if_sharded
 from quantlinear.selection import is_dense_linear, is_transposed
 from quantlinear.weight import FLOAT_DTYPES, PackedWeight
 from quantlinear.weight.packed import TENSOR_NAMES
@@ -47,11 +49,14 @@ def export(
     "quantlinear" is `save_pretrained`. `values` are for the dense format.
     """
     check_options(format, dtype)
+    refuse_if_sharded(model, "export")
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"export takes a transformers model, got {type(model).__name__}")
     with new_folder(Path(folder).expanduser()) as staged:
         _copy_tokenizer(model, staged)
         if format == "quantlinear":
+            if not hasattr(model, "hf_quantizer"):  # its layers were replaced by hand, or part by part
+                mark_quantized(model)
             model.save_pretrained(staged, max_shard_size=shard_bytes)
         else:
             _write_foreign(model, staged, format, dtype or torch.float32, shard_bytes, values or {})

@@ -19,6 +19,7 @@ from transformers.models.auto.auto_factory import add_generation_mixin_to_remote
 
 from quantlinear.formats.files import read_json
 from quantlinear.formats.folder import Folder
+from quantlinear.formats.settings import SIDE_FILES
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
 _ACTIVATION_KEYS = ("hidden_act", "hidden_activation", "activation_function")
@@ -60,7 +61,7 @@ def open_source(name_or_path: str | os.PathLike[str], **options: Any) -> Source:
         deeper = [f"{prefix}*/*"] if any("*" in pattern for pattern in patterns) else None
         return Path(snapshot_download(name, allow_patterns=allowed, ignore_patterns=deeper, **hub))
 
-    root = download(["*config.json"])
+    root = download(["config.json", "generation_config.json", "adapter_config.json", *SIDE_FILES])
     hub["revision"] = root.name  # the commit, so that all files are of one state
     return Source(name, Folder(root / prefix, download), None, {**options, "revision": root.name}, root.name)
 

@@ -127,6 +127,12 @@ def fresh_bytes(count: int) -> Tensor:
     return torch.from_numpy(memory[start : start + count])
 
 
+def empty_words(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.empty(shape, dtype=torch.int32, device=device)
+    return fresh_bytes(4 * math.prod(shape)).view(torch.int32).view(shape)
+
+
 def _checked_groups(g_idx: Tensor | None, group_size: int, in_features: int, groups: int) -> Tensor:
     if g_idx is not None:
         if g_idx.shape != (in_features,) or g_idx.is_floating_point():
@@ -181,9 +187,10 @@ def _stored_words(words: Tensor, format: WeightFormat, columns: Tensor | None) -
         return words.new_empty(shape)
     if columns is None and words.shape == shape and words.is_contiguous():
         return words
-    stored = _zero_words(shape, words.device)
+    stored = empty_words(shape, words.device)
     if columns is None:
-        stored[:, : words.shape[1]] = words
+        # Besides padding, the fill takes the page faults on all threads; a transposing copy has only one.
+        stored.zero_()[:, : words.shape[1]] = words
         return stored
     sources = columns.clamp(min=0)  # padding meets zeros in x, so any code will do
     done = 0 if 32 % format.bits else _gather_packed(stored, words, sources, format.bits)
@@ -195,25 +202,23 @@ def _stored_words(words: Tensor, format: WeightFormat, columns: Tensor | None) -
     return stored
 
 
-def _zero_words(shape: tuple[int, ...], device: torch.device) -> Tensor:
-    if device.type != "cpu":
-        return torch.zeros(shape, dtype=torch.int32, device=device)
-    # The fill takes the page faults on all threads, where a transposing copy has only one.
-    return fresh_bytes(4 * math.prod(shape)).view(torch.int32).view(shape).zero_()
-
-
 def _gather_packed(stored: Tensor, words: Tensor, sources: Tensor, bits: int) -> int:
     """Reorder the columns of as many rows as fill whole words, and return how many those are.
 
     With the outputs packed instead of the inputs, a column is a run of words, which moves as one block.
     """
-    fields, count = 32 // bits, words.shape[1]
-    blocks = (sources % fields * count + sources // fields).view(-1, fields).T.flatten()
+    fields = 32 // bits
     rows = len(words) // fields * fields
-    step = fields * max(32, min(128, SLAB_WEIGHTS // len(sources)))  # long runs, but a slab in cache
+    # A slab stays in cache. Runs of a power of two would all compete for the same cache sets.
+    step = fields * 8 * (SLAB_WEIGHTS // len(sources) // 8 | 1)
+    buffers = empty_words((2, min(step, len(words)) * len(sources) // fields), words.device)
     for start in range(0, rows, step):
-        slab = words[start : min(start + step, rows)].unflatten(0, (fields, -1)).mT
-        by_column = swap_fields_(slab.clone(memory_format=torch.contiguous_format), bits).flatten(0, 1)
-        gathered = swap_fields_(by_column.index_select(0, blocks).unflatten(0, (fields, -1)), bits)
-        stored[start : min(start + step, rows)].unflatten(0, (fields, -1)).copy_(gathered.mT)
+        part = slice(start, min(start + step, rows))
+        slab = words[part].T.unflatten(1, (fields, -1))
+        by_column = swap_fields_(buffers[0, : slab.numel()].view(slab.shape).copy_(slab), bits, buffers[1])
+        gathered = buffers[1, : len(sources) * slab.shape[2]].view(len(sources), -1)
+        torch.index_select(by_column.flatten(0, 1), 0, sources, out=gathered)
+        gathered = swap_fields_(gathered.unflatten(0, (-1, fields)), bits, buffers[0])
+        # With three axes torch copies on all threads; with two it would transpose on one.
+        stored[part].unflatten(0, (fields, -1)).copy_(gathered.permute(1, 2, 0))
     return rows

@@ -46,16 +46,21 @@ def unpack_codes(words: Tensor, bits: int, count: int | None = None) -> Tensor:
     return stream[..., :count]
 
 
-def swap_fields_(words: Tensor, bits: int) -> Tensor:
-    """In place, swap field i of `words[j]` with field j of `words[i]`, for int32 `[32 / bits, ...]`.
+def swap_fields_(words: Tensor, bits: int, scratch: Tensor) -> Tensor:
+    """In place, swap field i of `words[:, j]` with field j of `words[:, i]`; int32 `[rows, 32 / bits, run]`.
 
-    That changes which axis of a matrix is packed, without unpacking it. It is its own inverse.
+    That changes which axis of a matrix is packed, without unpacking it, and is its own inverse. With the rows
+    outermost, each thread keeps the same ones in its cache throughout. `scratch` is contiguous int32, at
+    least half as large as `words`.
     """
-    span = len(words) // 2
+    span = words.shape[1] // 2
     while span:
         shift = span * bits
-        low, high = words.unflatten(0, (-1, 2, span)).unbind(1)
-        differences = (low >> shift).bitwise_xor_(high).bitwise_and_(0xFFFFFFFF // ((1 << shift) + 1))
+        low, high = words.unflatten(1, (-1, 2, span)).unbind(2)
+        differences = torch.bitwise_right_shift(
+            low, shift, out=scratch.flatten()[: low.numel()].view(low.shape)
+        )
+        differences.bitwise_xor_(high).bitwise_and_(0xFFFFFFFF // ((1 << shift) + 1))
         high.bitwise_xor_(differences)
         low.bitwise_xor_(differences.bitwise_left_shift_(shift))
         span //= 2

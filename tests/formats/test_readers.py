@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from quantlinear.formats.awq import from_awq
 from quantlinear.formats.folder import Folder
 from quantlinear.formats.reading import read_checkpoint
 from quantlinear.weight import FLOAT_DTYPES, Offsets, PackedWeight, from_words, unpack_codes
@@ -55,7 +56,8 @@ def test_gptq_in_any_shape(read, bits, style):
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 @pytest.mark.parametrize(("n", "k"), [(5, 64), (1100, 192), (2069, 72)])
-def test_sorting_columns_keeps_every_code(bits, n, k):
+def test_sorting_columns_keeps_every_code(bits, n, k, monkeypatch):
+    monkeypatch.setattr("quantlinear.weight.build.SLAB_WEIGHTS", 4096)
     codes, g_idx = torch.randint(2**bits, (n, k)), torch.randperm(k) // 16
     words, scales = writers.stream(codes, bits), torch.ones(n, -(-k // 16))
     for layout in (words, words.T.contiguous().T):
@@ -116,6 +118,8 @@ def test_alpaca_v1(read):
 def test_awq(read, n, k, group):
     tensors, matrix = awq(n, k, group)
     assert_means(read(tensors, {"quant_method": "awq", "group_size": group}), matrix)
+    for _ in range(2):  # the arguments are left as they were
+        assert_means(from_awq(**tensors, group_size=group), matrix)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from itertools import cycle
 
 import pytest
@@ -278,6 +279,24 @@ def test_a_foreign_checkpoint_can_be_offloaded_and_exported(tmp_path):
     for format in ("gptq", "quantlinear"):
         ql.export(model, tmp_path / format, format)
         assert_loads_as(tmp_path / format, expected)
+
+
+def test_a_models_own_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    expected = write_model(tmp_path, every(gptq), GPTQ)
+    (tmp_path / "own.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class OwnConfig(LlamaConfig): model_type = 'own'\n"
+        "class Own(LlamaForCausalLM): config_class = OwnConfig\n"
+    )
+    with edited(tmp_path / "config.json") as config:
+        config["model_type"] = "own"
+        config["auto_map"] = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Own"}
+    with pytest.raises(ValueError, match="trust_remote_code=True"):
+        ql.load(tmp_path)
+    assert not (tmp_path / "modules").exists()
+    assert type(assert_loads_as(tmp_path, expected, trust_remote_code=True)).__name__ == "Own"
 
 
 def test_a_hub_name_downloads_only_the_files_that_load(tmp_path, monkeypatch):

@@ -87,6 +87,13 @@ def test_an_encoder_decoder_survives_saving(tmp_path):
     assert torch.equal(*outputs) and len(packed_layers(model)) == 14
 
 
+def test_a_model_quantized_in_parts_exports_as_a_packed_one(tmp_path):
+    model = tiny_model()
+    ql.quantize(model.model.layers[1].mlp)
+    ql.export(model, tmp_path, "quantlinear")
+    assert_same_state(AutoModelForCausalLM.from_pretrained(tmp_path), model)
+
+
 def test_saving_shards_over_a_foreign_checkpoint(tmp_path):
     writers.write_model(tmp_path, writers.every(writers.gptq), {"bits": 4})
     model = ql.load(tmp_path)
