@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from quantlinear.ops import Projection
-from quantlinear.ops.operands import flatten
+from quantlinear.ops.operands import flatten, read_weights
 from tests.oracle import RECIPES, Recipe, random_input, random_weight
 
 registered = torch.ops.quantlinear
@@ -116,3 +116,15 @@ def test_packed_tensors_may_be_views(device):
     ]
     for views in (stepped, shifted):
         torch.testing.assert_close(registered.linear_forward(x, views, formats, scales, 0)[0], expected)
+
+
+def test_a_format_is_built_once_but_its_tensors_are_checked_every_time():
+    _, operands, formats, _ = arguments(Recipe(4, 32), "cpu")
+    weight = operands[:5]
+    assert read_weights(weight, formats)[0].format is read_weights(weight, formats)[0].format
+    for damaged, message in (
+        (weight[1][:, :3], "scales must be"),
+        (weight[1].to("meta"), "scales is on meta"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            read_weights([weight[0], damaged, *weight[2:]], formats)

@@ -28,33 +28,34 @@ def split(operands: Operands, count: int, slots: int) -> list[Sequence[Any]]:
 
 def read_weights(operands: Operands, formats: Sequence[int], slots: int = WEIGHT_SLOTS) -> list[PackedWeight]:
     runs = zip(formats, split(operands, len(formats), slots), strict=True)
-    return [PackedWeight.from_operands(code, *run[:WEIGHT_SLOTS]).contiguous() for code, run in runs]
+    return [PackedWeight.from_operands(code, *run[:WEIGHT_SLOTS]) for code, run in runs]
 
 
 def read_projections(
     x: Tensor, operands: Operands, formats: Sequence[int], lora_scales: Sequence[float], activation: int
 ) -> list[Projection]:
-    weights = read_weights(operands, formats, PROJECTION_SLOTS)
-    if len(lora_scales) != len(weights):
-        raise ValueError(f"expected {len(weights)} LoRA scales, got {len(lora_scales)}")
+    runs = split(operands, len(formats), PROJECTION_SLOTS)
+    if len(lora_scales) != len(runs):
+        raise ValueError(f"expected {len(runs)} LoRA scales, got {len(lora_scales)}")
     projections = []
-    runs = split(operands, len(weights), PROJECTION_SLOTS)
-    for weight, run, lora_scale in zip(weights, runs, lora_scales, strict=True):
+    for code, run, lora_scale in zip(formats, runs, lora_scales, strict=True):
+        weight = PackedWeight.from_operands(code, *run[:WEIGHT_SLOTS])
         inputs, outputs = weight.format.in_features, weight.format.out_features
         check_activations("x", x, weight, inputs)
         bias, lora_a, lora_b = run[WEIGHT_SLOTS:]
         if (lora_a is None) != (lora_b is None):
             raise ValueError("lora_a and lora_b must be given together")
-        rank = lora_a.shape[0] if lora_a is not None and lora_a.dim() else 1
-        dense = (
-            _checked_dense("bias", bias, (outputs,), x),
-            _checked_dense("lora_a", lora_a, (max(rank, 1), inputs), x),
-            _checked_dense("lora_b", lora_b, (outputs, rank), x),
-        )
-        projections.append(Projection(weight, *dense, lora_scale))
-    widths = [weight.format.out_features for weight in weights]
-    if Activation(activation) != Activation.NONE and (len(widths) != 2 or widths[0] != widths[1]):
-        raise ValueError(f"a gated activation needs two weights with equal outputs, got {widths}")
+        if bias is not None:
+            bias = _checked_dense("bias", bias, (outputs,), x)
+        if lora_a is not None:
+            rank = lora_a.shape[0] if lora_a.dim() else 1
+            lora_a = _checked_dense("lora_a", lora_a, (max(rank, 1), inputs), x)
+            lora_b = _checked_dense("lora_b", lora_b, (outputs, rank), x)
+        projections.append(Projection(weight, bias, lora_a, lora_b, lora_scale))
+    if activation and Activation(activation):
+        widths = [projection.weight.format.out_features for projection in projections]
+        if len(widths) != 2 or widths[0] != widths[1]:
+            raise ValueError(f"a gated activation needs two weights with equal outputs, got {widths}")
     return projections
 
 
@@ -71,10 +72,8 @@ def check_features(name: str, values: Tensor, weight: PackedWeight, features: in
         raise ValueError(f"{name} is on {values.device} but the weight is on {weight.device}")
 
 
-def _checked_dense(name: str, tensor: Tensor | None, shape: tuple[int, ...], x: Tensor) -> Tensor | None:
-    if tensor is None:
-        return None
-    if tuple(tensor.shape) != shape or tensor.dtype not in FLOAT_DTYPES:
+def _checked_dense(name: str, tensor: Tensor, shape: tuple[int, ...], x: Tensor) -> Tensor:
+    if tensor.shape != shape or tensor.dtype not in FLOAT_DTYPES:
         raise ValueError(
             f"{name} must be {list(shape)} in float16, bfloat16 or float32, "
             f"got {list(tensor.shape)} {tensor.dtype}"

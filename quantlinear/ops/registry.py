@@ -20,6 +20,7 @@ LINEAR_SCHEMA = (
 )
 
 library = torch.library.Library("quantlinear", "DEF")
+_unsafe_view = torch.ops.aten._unsafe_view.default
 
 
 def _is_abstract(tensor: Tensor) -> bool:
@@ -33,7 +34,8 @@ def _forward(
     if results := kernels.replay.run(x, operands, formats, lora_scales, activation):
         return results
     projections = read_projections(x, operands, formats, lora_scales, activation)
-    shapes = [(*x.shape[:-1], p.weight.format.out_features) for p in projections[: 1 if activation else None]]
+    leading = x.shape[:-1]
+    shapes = [(*leading, p.weight.format.out_features) for p in projections[: 1 if activation else None]]
     if _is_abstract(x) or x.numel() == 0:
         return [x.new_empty(shape) for shape in shapes]
     outputs = kernels.backend_for(x.device).forward(_as_matrix(x), projections, Activation(activation))
@@ -72,12 +74,12 @@ def _dequantize(operands: Operands, format: int, dtype: torch.dtype) -> Tensor:
 
 
 def _as_matrix(values: Tensor) -> Tensor:
-    return values.reshape(-1, values.shape[-1]).contiguous()
+    return (values if values.dim() == 2 else values.reshape(-1, values.shape[-1])).contiguous()
 
 
 def _reshaped(matrix: Tensor, shape: tuple[int, ...]) -> Tensor:
     # Autograd forbids in-place changes to an op's output if that is a view.
-    return matrix if matrix.shape == shape else torch.ops.aten._unsafe_view.default(matrix, shape)
+    return matrix if matrix.shape == shape else _unsafe_view(matrix, shape)
 
 
 _KERNEL_OPS = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,20 @@ TENSOR_NAMES = ("qweight", "scales", "qzeros", "table", "columns")
 
 # Whole-matrix work goes slab by slab, so that its temporaries stay small and in cache.
 SLAB_WEIGHTS = 1 << 20
+
+
+_Specs = dict[str, tuple[tuple[int, ...], torch.dtype]]
+
+
+def _read_code(
+    code: int, rows: int, words: int, permuted: bool, qzeros_rows: int
+) -> tuple[WeightFormat, _Specs]:
+    format = WeightFormat.from_code(code, rows, words, permuted, qzeros_rows)
+    return format, format.tensor_specs()
+
+
+# A model has few formats. Handing out the same object again also spares later look-ups their comparisons.
+_remembered_code = lru_cache(maxsize=1024)(_read_code)
 
 
 def row_slabs(rows: int, width: int, multiple: int = 1) -> Iterator[tuple[int, int]]:
@@ -40,16 +55,17 @@ class PackedWeight(NamedTuple):
     def from_operands(
         cls, code: int, qweight: Tensor, scales: Tensor, qzeros: Tensor | None, *rest: Tensor | None
     ) -> PackedWeight:
-        """Rebuild a weight from the op's arguments, checking them."""
+        """Rebuild a contiguous weight from the op's arguments, checking them. It runs in every GPU call."""
         if qweight is None or qweight.dim() != 2:
             raise ValueError(f"qweight must be a matrix, got {_describe(qweight)}")
         table, columns = rest
         qzeros_rows = 1 if qzeros is None or qzeros.dim() == 0 else int(qzeros.shape[0])
-        rows, words = (int(size) for size in qweight.shape)
-        format = WeightFormat.from_code(int(code), rows, words, columns is not None, qzeros_rows)
+        rows, words = qweight.shape
+        read = _read_code if torch.compiler.is_dynamo_compiling() else _remembered_code
+        format, specs = read(int(code), int(rows), int(words), columns is not None, qzeros_rows)
         weight = cls(format, qweight, scales, qzeros, table, columns)
-        weight.check_shapes()
-        return weight
+        weight._check_against(specs)
+        return weight.contiguous()
 
     @property
     def operands(self) -> tuple[Tensor | None, ...]:
@@ -69,18 +85,24 @@ class PackedWeight(NamedTuple):
         )
 
     def contiguous(self) -> PackedWeight:
-        return PackedWeight(self.format, **{name: t.contiguous() for name, t in self.tensors().items()})
+        for tensor in self.operands:
+            if tensor is not None and not tensor.is_contiguous():
+                return PackedWeight(self.format, **{n: t.contiguous() for n, t in self.tensors().items()})
+        return self
 
     def check_shapes(self) -> None:
         """Check all that can be checked without reading device memory."""
-        specs = self.format.tensor_specs()
+        self._check_against(self.format.tensor_specs())
+
+    def _check_against(self, specs: _Specs) -> None:
+        device = self.qweight.device
         for name, tensor in zip(TENSOR_NAMES, self.operands, strict=True):
             expected = specs.get(name)
-            if expected != (None if tensor is None else (tuple(tensor.shape), tensor.dtype)):
+            if expected != (None if tensor is None else (tensor.shape, tensor.dtype)):
                 wanted = "absent" if expected is None else f"{list(expected[0])} {expected[1]}"
                 raise ValueError(f"{name} must be {wanted} for {self.format}, got {_describe(tensor)}")
-            if tensor is not None and tensor.device != self.device:
-                raise ValueError(f"{name} is on {tensor.device} but qweight is on {self.device}")
+            if tensor is not None and tensor.device != device:
+                raise ValueError(f"{name} is on {tensor.device} but qweight is on {device}")
 
     def check(self) -> None:
         """Check shapes and contents, as is due once for every weight that comes from outside."""
