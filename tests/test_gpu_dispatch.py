@@ -1,5 +1,6 @@
 """The choice of a GPU back end, its first-use check and the dense route, all on CPU tensors."""
 
+import ctypes
 import subprocess
 import sys
 import weakref
@@ -12,11 +13,11 @@ import pytest
 import torch
 
 from quantlinear import ops
-from quantlinear.kernels import Activation, FallbackWarning, Projection, choice, dense, gpu, reference
+from quantlinear.kernels import Activation, FallbackWarning, Projection, choice, cublas, dense, gpu, reference
 from quantlinear.kernels.call import Call, Extras, Gpu
 from quantlinear.kernels.fallback import warn_fallback
 from quantlinear.kernels.verify import BOUNDS, measure_error
-from quantlinear.weight import from_codes
+from quantlinear.weight import Offsets, from_codes
 from tests.oracle import DTYPES, RECIPES, Recipe, assert_matches, random_input, random_weight
 
 CPU = torch.device("cpu")
@@ -30,6 +31,48 @@ def matmul_with_float32_results():
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("mm.dtype", lambda a, b, dtype: a.to(dtype) @ b.to(dtype), "CPU")
         yield
+
+
+class Cublas:
+    """cuBLAS as its manual defines it, on host memory and behind the signatures that the package declares."""
+
+    def __init__(self):
+        self.math_mode = self.pointer_mode = self.products = 0
+        functions = partial(self.set, "math_mode"), partial(self.set, "pointer_mode"), self.gemm
+        for (name, signature), function in zip(cublas._SIGNATURES.items(), functions, strict=True):
+            setattr(self, name, ctypes.CFUNCTYPE(ctypes.c_int, *signature)(function))
+
+    def set(self, mode, handle, value):
+        setattr(self, mode, value)
+        return 0
+
+    def gemm(self, handle, transpose_a, transpose_b, m, n, k, alpha, *rest):
+        def matrix(address, kind, pitch, rows, columns, transposed=False):
+            if transposed:
+                return matrix(address, kind, pitch, columns, rows).T
+            dtype = {0: torch.float32, 2: torch.float16, 14: torch.bfloat16}[kind]
+            memory = (ctypes.c_char * (pitch * columns * dtype.itemsize)).from_address(address)
+            return torch.frombuffer(memory, dtype=dtype).view(columns, pitch).T[:rows]
+
+        if (self.math_mode, rest[10]) != (16, 68):  # anything else may sum in 16 bits
+            return 15
+        a, b = matrix(*rest[:3], m, k, transpose_a), matrix(*rest[3:6], k, n, transpose_b)
+        c, (alpha, beta) = matrix(*rest[7:10], m, n), map(ctypes.c_float.from_address, (alpha, rest[6]))
+        c.copy_(alpha.value * (a.float() @ b.float()) + (beta.value * c.float() if beta.value else 0))
+        self.products += 1
+        return 0
+
+
+@pytest.fixture(params=["torch", "cublas"])
+def vendor(request, monkeypatch):
+    """The two ways to a product. Gives the stand-in for cuBLAS, which is left unused by the first."""
+    library = Cublas()
+    if request.param == "cublas":
+        monkeypatch.setattr(cublas, "library", lambda: library)
+        monkeypatch.setattr(cublas, "takes", lambda values, *_: values.dtype != torch.float32)
+        monkeypatch.setattr(torch.cuda, "current_blas_handle", lambda: 1 << 40)
+    yield library
+    assert library.math_mode == library.pointer_mode == 0, "torch's handle was left changed"
 
 
 @pytest.fixture
@@ -90,6 +133,12 @@ def test_a_variant_is_checked_once_and_leaves_the_users_seed_alone(dispatcher, t
     assert_right(17)
     assert triton.forward.call_count == 5 + 2
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_large_call_is_checked_on_fewer_rows_of_the_same_kernel(dispatcher, triton):
+    dispatcher.gpu = T4
+    assert_right(5000)
+    assert [len(call.args[0]) for call in triton.forward.call_args_list] == [gpu._CHECKED_ROWS, 5000]
 
 
 def test_a_known_call_is_not_chosen_again(dispatcher):
@@ -193,7 +242,7 @@ def test_the_check_raises_no_false_alarm_on_a_single_output(recipe):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("recipe", RECIPES[2:7], ids=str)
-def test_dense_route(recipe, dtype, monkeypatch):
+def test_dense_route(recipe, dtype, monkeypatch, vendor):
     monkeypatch.setattr(dense, "CHUNK_ROWS", 4)
     held, most = weakref.WeakSet(), []
 
@@ -225,11 +274,64 @@ def test_dense_route(recipe, dtype, monkeypatch):
 
 
 @pytest.mark.parametrize(("scale", "size"), [(1e-8, 3e3), (1e5, 2e-4), (0.0, 1.0)])
-def test_dense_route_with_weights_beyond_the_range_of_float16(scale, size):
+def test_dense_route_with_weights_beyond_the_range_of_float16(scale, size, vendor):
     weight = from_codes(WEIGHT.codes(), torch.full((96, 1), scale), bits=3)
     x = (random_input(8, 128) * size).half()
     with ops.use_backend(dense.Dense(reference.dequantize)):
         assert_matches(ops.linear(x, weight), x.double() @ weight.dequantize(torch.float64).T)
+
+
+@pytest.mark.parametrize("vendor", ["cublas"], indirect=True)
+@pytest.mark.parametrize(("inputs", "outputs"), [(100, 96), (1, 96), (100, 1)])
+@pytest.mark.parametrize(
+    ("dtype", "biased", "rank", "products"),
+    [
+        (torch.float16, False, 0, 1),
+        (torch.float16, True, 0, 1),
+        (torch.float16, False, 4, 0),
+        (torch.bfloat16, False, 1, 3),
+        (torch.bfloat16, True, 4, 3),
+    ],
+)
+def test_cublas_writes_results_directly(vendor, inputs, outputs, dtype, biased, rank, products):
+    weight, matrix = random_weight(Recipe(), outputs, inputs)
+    x, projection = random_input(300, inputs, dtype=dtype), Projection(weight)
+    if rank:
+        a, b = (random_input(*shape, dtype=dtype, seed=3) / 4 for shape in ((rank, inputs), (outputs, rank)))
+        projection, matrix = Projection(weight, None, a, b, 0.3), matrix + 0.3 * b.double() @ a.double()
+    bias = random_input(outputs, dtype=dtype, seed=2) * biased
+    projection = projection._replace(bias=bias if biased else None)
+    (y,) = dense.Dense(reference.dequantize).forward(x, [projection], Activation.NONE)
+    assert_matches(y, x.double() @ matrix.T + bias)
+    assert vendor.products == products
+
+
+@pytest.mark.parametrize("vendor", ["cublas"], indirect=True)
+@pytest.mark.parametrize(("status", "kind"), [(3, torch.OutOfMemoryError), (13, RuntimeError)])
+def test_a_failure_of_cublas_is_raised(vendor, status, kind):
+    vendor.cublasGemmEx = lambda *_: status
+    with pytest.raises(kind, match=f"cublasGemmEx failed with cuBLAS status {status}"):
+        dense.Dense(reference.dequantize).backward([random_input(2, 96).half()], [WEIGHT])
+
+
+def test_cublas_is_found_wherever_torch_has_it():
+    assert (cublas.library() is not None) == (sys.platform == "linux" and torch.version.cuda is not None)
+
+
+@pytest.mark.parametrize(
+    ("bits", "group_size", "offsets", "rows", "expected"),
+    [
+        (2, 32, Offsets.FLOAT, 512, "dense triton cuda"),
+        (2, 64, Offsets.FLOAT, 512, "triton cuda"),
+        (2, 96, Offsets.FLOAT, 1, "triton"),
+        (4, 1024, Offsets.FLOAT, 512, "triton cuda"),
+        (4, 1024, Offsets.ZERO_POINT, 512, "dense triton cuda"),
+    ],
+)
+def test_no_route_rounds_weights_whose_errors_would_add_up(bits, group_size, offsets, rows, expected):
+    sizes = {"in_features": 1024, "width": 1024, "bits": bits, "group_size": group_size}
+    call = Call.plain(replace(WEIGHT.format, **sizes, offsets=offsets), torch.bfloat16, rows)
+    assert [option.backend for option in choice.choose(H100, call)] == expected.split()
 
 
 def test_tables_take_the_dense_route_sooner():

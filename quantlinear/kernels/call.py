@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from quantlinear.kernels.interface import Activation, Projection
-from quantlinear.weight import PackedWeight, WeightFormat
+from quantlinear.weight import Offsets, PackedWeight, WeightFormat
 
 Operation = Literal["forward", "backward", "dequantize"]
 
@@ -26,6 +26,16 @@ def gpu_of(device: torch.device) -> Gpu:
     properties = torch.cuda.get_device_properties(device)
     capability = 10 * properties.major + properties.minor
     return Gpu("hip" if torch.version.hip else "cuda", capability, properties.multi_processor_count)
+
+
+def rounding_adds_up(format: WeightFormat) -> bool:
+    """Whether rounding this format's weights to 16 bits can break the error bound of a forward call.
+
+    A group repeats its few values, and so their rounding errors, which inputs of one sign add up. Around a
+    whole zero point they cancel in pairs. Otherwise, eight repeats of each use three quarters of the bound.
+    """
+    mirrored = format.codebook == "int" and format.offsets in (Offsets.SYMMETRIC, Offsets.ZERO_POINT)
+    return not mirrored and format.group_size > 8 << format.bits
 
 
 class Extras(NamedTuple):

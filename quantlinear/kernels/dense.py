@@ -1,7 +1,8 @@
 """Dequantize, then let the vendor's matmul work: the route for many rows on a GPU.
 
-A 16-bit `torch.matmul` may add partial sums in 16 bits, and only a global flag forbids that. So every product
-here asks for a float32 result, which also lets bias, LoRA and the activation land before the one rounding.
+A 16-bit `torch.matmul` may add partial sums in 16 bits, and only a global flag forbids that. So a product
+here goes to cuBLAS itself, or else asks torch for a float32 result, which costs another pass over it but lets
+any bias, LoRA and activation land before the one rounding.
 """
 
 import math
@@ -11,7 +12,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from quantlinear.kernels.call import Call, Gpu
+from quantlinear.kernels import cublas
+from quantlinear.kernels.call import Call, Gpu, rounding_adds_up
 from quantlinear.kernels.interface import Activation, Projection
 from quantlinear.weight import Offsets, PackedWeight
 from quantlinear.weight.format import round_up
@@ -23,7 +25,11 @@ CHUNK_ROWS = 2048
 def variant(gpu: Gpu, call: Call) -> str | None:
     if call.operation == "dequantize":
         return None
-    return "matmul" if call.dtype == torch.float32 or has_float32_results(gpu) else None
+    if call.dtype == torch.float32:
+        return "matmul"
+    if call.operation == "forward" and any(map(rounding_adds_up, call.formats)):
+        return None
+    return "matmul" if has_float32_results(gpu) else None
 
 
 def has_float32_results(gpu: Gpu) -> bool:
@@ -58,8 +64,12 @@ class Dense:
         with torch.autocast(first.device.type, enabled=False):
             for index, (grad, weight) in enumerate(zip(grads, weights, strict=True)):
                 matrix, unit = self._matrix(weight, grad.dtype)
-                for rows in _chunks(len(grad)):
-                    _finish(product(grad[rows], matrix), unit, total[rows] if index else None, total[rows])
+                if cublas.takes(grad, *matrix.shape):
+                    cublas.multiply(grad, matrix, total, 1.0 if unit is None else unit, add=index > 0)
+                else:
+                    for rows in _chunks(len(grad)):
+                        part = total[rows]
+                        _finish(product(grad[rows], matrix), unit, part if index else None, part)
                 del matrix
         return total.to(first.dtype)
 
@@ -69,8 +79,12 @@ class Dense:
     def _linear(self, x: Tensor, projection: Projection) -> Tensor:
         y = x.new_empty(len(x), projection.weight.format.out_features)
         matrix, unit = self._matrix(projection.weight, x.dtype)
-        for rows in _chunks(len(x)):
-            _project(x[rows], matrix, unit, projection, y[rows])
+        if cublas.takes(x, len(matrix)) and _addends_fit(projection, x.dtype):
+            add = _write_addends(x, projection, y)
+            cublas.multiply(x, matrix.T, y, 1.0 if unit is None else unit, add)
+        else:
+            for rows in _chunks(len(x)):
+                _project(x[rows], matrix, unit, projection, y[rows])
         return y
 
     def _gated(self, x: Tensor, *pair: Projection, activation: Activation) -> Tensor:
@@ -102,6 +116,27 @@ def _chunks(rows: int) -> Iterator[slice]:
 
 def product(left: Tensor, right: Tensor) -> Tensor:
     return left @ right if left.dtype == torch.float32 else torch.mm(left, right, out_dtype=torch.float32)
+
+
+def _addends_fit(projection: Projection, dtype: torch.dtype) -> bool:
+    """Whether bias and LoRA can wait in the result for the product. Float16 lacks the range for LoRA."""
+    _, bias, lora_a, lora_b, _ = projection
+    if lora_a is not None and dtype == torch.float16:
+        return False
+    return all(tensor is None or tensor.dtype == dtype for tensor in (bias, lora_a, lora_b))
+
+
+def _write_addends(x: Tensor, projection: Projection, out: Tensor) -> bool:
+    """Put the sum of bias and LoRA into `out`. False if there is neither."""
+    _, bias, lora_a, lora_b, lora_scale = projection
+    if bias is not None:
+        out.copy_(bias)
+    if lora_a is None or lora_b is None:
+        return bias is not None
+    hidden = x.new_empty(len(x), len(lora_a))
+    cublas.multiply(x, lora_a.T, hidden)
+    cublas.multiply(hidden, lora_b.T, out, lora_scale, add=bias is not None)
+    return True
 
 
 def _project(

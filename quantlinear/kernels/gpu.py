@@ -19,6 +19,8 @@ from quantlinear.weight import PackedWeight
 
 # Every new number of rows is a new call, so the memory of them is bounded. Verdicts are kept for good.
 _REMEMBERED_CALLS = 4096
+# A check allocates inputs and results of its own, so a larger call is checked on this many rows.
+_CHECKED_ROWS = 1031
 
 
 class Dispatcher:
@@ -81,7 +83,9 @@ class Dispatcher:
                     "so the graph gets a slower one. Run the same call once before capturing it."
                 )
                 return None
-            failure = self._failure(choice.backend, call)
+            smaller = call._replace(rows=min(call.rows, _CHECKED_ROWS))
+            same_kernel = BACKENDS[choice.backend].variant(self.gpu, smaller) == choice.variant
+            failure = self._failure(choice.backend, smaller if same_kernel else call)
             if failure and choice.backend not in self._warned:
                 # The warning comes first: where it is an error, the next call must raise it again.
                 warn_fallback(failure)

@@ -92,6 +92,13 @@ def test_sizes_of_one(name):
     assert_fit(Call("dequantize", formats[:1], torch.float16), TARGETS[name])
 
 
+@pytest.mark.parametrize("rows", [1, 64, 128])
+def test_weights_in_two_terms(rows):
+    format = format_of(4, 4096, Offsets.FLOAT)
+    assert plan.layout_of(format).two_terms
+    assert_fit(Call.plain(format, torch.bfloat16, rows), TARGETS["sm_90"])
+
+
 def test_codes_and_inputs_are_fetched_ahead_in_wide_pieces():
     (kernel,) = kernels_of(Call.plain(FORMATS[0], torch.float16, 1), TARGETS["sm_80"])
     sizes = re.findall(r"cp\.async\.c[ag]\.shared\.global.*\], (0x\w+)", kernel.asm["ptx"])

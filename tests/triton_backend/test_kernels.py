@@ -183,3 +183,20 @@ def test_only_calls_too_small_to_fill_the_gpu_are_split():
     assert plan.plan(H100, Call.plain(format, torch.float16, 1)).parts == 4096 // plan.SHORTEST_PART
     assert plan.plan(H100, Call.plain(format, torch.float16, 4096)).direct
     assert plan.plan(ONE_PROCESSOR, Call.plain(format, torch.float16, 1)).direct
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize(
+    ("bits", "group_size", "codebook"), [(4, 2048, "nf4"), (4, 2048, "int"), (2, 256, "int")]
+)
+def test_inputs_of_one_sign_against_long_groups(bits, group_size, codebook, dtype):
+    """Each row's weights sum to about zero, and repeat a few values that 16 bits cannot hold."""
+    codes = random_input(128, 2048).argsort(1) % (1 << bits)
+    scales = 0.01 + 0.002 * random_input(128, 2048 // group_size, seed=2).abs()
+    offsets = {"offsets": scales * ((1 << bits) / 2 - 0.499)} if codebook == "int" else {}
+    if codebook == "nf4":
+        codes = codes.where(codes != 11, 7)  # the table leans to the positive side by about this level
+    weight = from_codes(codes, scales, bits=bits, group_size=group_size, codebook=codebook, **offsets)
+    x = (1 + random_input(2, 2048, seed=3) / 4).to(dtype)
+    with running():
+        assert_matches(ops.linear(x, weight), x.double() @ weight.dequantize(torch.float64).T)

@@ -9,7 +9,7 @@ from functools import lru_cache
 from itertools import groupby, product
 from typing import NamedTuple
 
-from quantlinear.kernels.call import Call, Gpu
+from quantlinear.kernels.call import Call, Gpu, rounding_adds_up
 from quantlinear.kernels.cuda import variants
 from quantlinear.kernels.interface import Activation
 from quantlinear.weight import WeightFormat
@@ -75,6 +75,10 @@ def variant(gpu: Gpu, call: Call) -> Hashable | None:
     if call.operation == "dequantize":
         return "dequantize"
     if call.rows > MOST_ROWS or not all(variants.matmuls(format, call.dtype) for format in call.formats):
+        return None
+    if any(
+        rounding_adds_up(f) and variants.matmuls(f, call.dtype)[0].operand == "scaled" for f in call.formats
+    ):
         return None
     steps = [step for part in parts(call) for step in launches(gpu, part)]
     return tuple((step.variant, step.finishes, step.gathers) for step in steps)

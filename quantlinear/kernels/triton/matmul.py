@@ -49,9 +49,11 @@ def _accumulate(sums, inputs, weight, n, step, width, gain, LAYOUT: tl.constexpr
         integers, scale = load_integers(weight, n, step, width, LAYOUT, inputs.shape[0], inputs.dtype)
         return sums + dot(integers, inputs, tl.zeros(sums.shape, tl.float32)) * scale
     else:
-        return dot(
-            load_weights(weight, n, step, width, gain, LAYOUT, inputs.shape[0]).to(inputs.dtype), inputs, sums
-        )
+        values = load_weights(weight, n, step, width, gain, LAYOUT, inputs.shape[0])
+        rounded = values.to(inputs.dtype)
+        if LAYOUT.two_terms and inputs.dtype != tl.float32:
+            sums = dot((values - rounded.to(tl.float32)).to(inputs.dtype), inputs, sums)
+        return dot(rounded, inputs, sums)
 
 
 @triton.jit(do_not_specialize=["rows"])

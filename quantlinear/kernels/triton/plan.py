@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from quantlinear.kernels.call import Call, Gpu
+from quantlinear.kernels.call import Call, Gpu, rounding_adds_up
 from quantlinear.kernels.interface import Activation
 from quantlinear.weight import Offsets, WeightFormat
 
@@ -56,6 +56,7 @@ class Layout(NamedTuple):
     group_size: int  # 0 for one group a row
     shared_rows: int
     permuted: bool
+    two_terms: bool  # a 16-bit forward product adds what rounding took from each weight
 
 
 class Launch(NamedTuple):
@@ -108,6 +109,7 @@ def layout_of(format: WeightFormat) -> Layout:
         0 if format.groups == 1 else format.group_size,
         format.shared_rows,
         format.permuted,
+        rounding_adds_up(format),
     )
 
 
