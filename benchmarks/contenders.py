@@ -4,6 +4,8 @@ import copy
 import re
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -14,6 +16,9 @@ import quantlinear as ql
 from quantlinear.weight import PackedWeight, from_words
 
 Layer = Callable[[Tensor], Tensor]
+
+_GROUP = 128
+_VLLM_INT4 = 1125899907892224  # the id of vLLM's scalar type uint4b8
 
 
 class Contender(NamedTuple):
@@ -120,11 +125,101 @@ def bitsandbytes_nf4(weight: Tensor) -> Contender:
     return Contender(partial(copy.deepcopy, layer), codes.nbytes + state.absmax.nbytes, matrix)
 
 
+def _symmetric(bits: int, weight: Tensor) -> tuple[PackedWeight, Tensor]:
+    """The format that the GPU peers run fastest, and its scales as `[out, groups]` in the weight's dtype."""
+    packed = random_packed(f"int{bits}-g{_GROUP}-sym", *weight.shape, weight.device)
+    return packed, packed.scales.view(torch.float16).to(weight.dtype)
+
+
+def _standing_for(packed: PackedWeight, new_copy: Callable[[], Layer]) -> Contender:
+    return Contender(new_copy, packed.format.nbytes, partial(ql.ops.dequantize, packed))
+
+
+def humming(bits: int, weight: Tensor) -> Contender:
+    from humming.layer import HummingLayer
+
+    packed, scales = _symmetric(bits, weight)
+
+    def new_copy() -> Layer:
+        config = {"quant_method": "gptq", "bits": bits, "group_size": _GROUP, "sym": True}
+        with torch.device(weight.device):
+            layer = HummingLayer(*weight.shape, config, torch_dtype=weight.dtype)
+        layer.load_from_tensors({"qweight": packed.qweight.T, "scales": scales.T})  # GPTQ's layout
+        layer.transform()
+        return layer
+
+    return _standing_for(packed, new_copy)
+
+
+def gemlite(bits: int, weight: Tensor) -> Contender:
+    from gemlite import GemLiteLinear
+    from gemlite.dtypes import TORCH_TO_DTYPE
+
+    packed, scales = _symmetric(bits, weight)
+    codes, dtype = packed.codes().contiguous(), TORCH_TO_DTYPE[weight.dtype]
+
+    def new_copy() -> Layer:
+        layer = GemLiteLinear(bits, _GROUP, *weight.shape[::-1], input_dtype=dtype, output_dtype=dtype)
+        return layer.pack(codes, scales.clone(), 1 << bits - 1)
+
+    return _standing_for(packed, new_copy)
+
+
+def vllm_library() -> Path | None:
+    """The kernels of vLLM 0.26. They need none of its Python, so a folder `vllm` with this file will do."""
+    spec = find_spec("vllm")
+    folders = spec.submodule_search_locations or () if spec else ()
+    return next((path for folder in folders for path in Path(folder).glob("_C_stable_libtorch*.so")), None)
+
+
+def _load_vllm() -> None:
+    if not (path := vllm_library()):
+        raise ImportError("vLLM's kernel library is not installed")
+    torch.ops.load_library(path)
+
+
+def marlin(weight: Tensor) -> Contender:
+    _load_vllm()
+    (outputs, inputs), (packed, scales) = weight.shape, _symmetric(4, weight)
+    processors = torch.cuda.get_device_properties(weight.device).multi_processor_count
+    no_order = packed.qweight.new_empty(0)
+    tiles = torch.ops._C.gptq_marlin_repack(
+        packed.qweight.T.contiguous(), no_order, inputs, outputs, 4, False
+    )
+    scales = scales.T.reshape(-1, 8, 8).mT.reshape(-1, outputs)  # each run of 64 is transposed
+
+    def new_copy() -> Layer:
+        operands = None, tiles.clone(), None, scales.clone(), *[None] * 5, no_order.new_zeros(processors)
+        # All of K is here; partial sums are added in order and in float32, as vLLM does by default.
+        flags = True, False, True, False
+        return lambda x: torch.ops._C.marlin_gemm(x, *operands, _VLLM_INT4, len(x), outputs, inputs, *flags)
+
+    return _standing_for(packed, new_copy)
+
+
+def machete(weight: Tensor) -> Contender:
+    if torch.cuda.get_device_capability(weight.device) != (9, 0):
+        raise ImportError("it runs on sm_90 alone")
+    _load_vllm()
+    packed, scales = _symmetric(4, weight)
+
+    def new_copy() -> Layer:
+        tiles = torch.ops._C.machete_prepack_B(packed.qweight.T, weight.dtype, _VLLM_INT4, weight.dtype)
+        operands = tiles, _VLLM_INT4, None, scales.T.contiguous(), None, _GROUP, None, None, None
+        return lambda x: torch.ops._C.machete_mm(x, *operands)
+
+    return _standing_for(packed, new_copy)
+
+
 PEERS: dict[str, Callable[[Tensor], Contender]] = {
     "dense": dense,
     "onednn": onednn,
     "torch-int4": torch_int4,
     "bitsandbytes-nf4": bitsandbytes_nf4,
+    # On a GPU only.
+    **{f"{peer.__name__}-int{bits}": partial(peer, bits) for peer in (humming, gemlite) for bits in (4, 2)},
+    "marlin-int4": marlin,
+    "machete-int4": machete,
 }
 
 

@@ -28,6 +28,11 @@ class Timing(NamedTuple):
     high: float  # third quartile
 
 
+def microseconds(timing: Timing, device: torch.device) -> dict[str, float]:
+    digits = 2 if device.type == "cuda" else 1
+    return {f"{field}_us": round(1e6 * seconds, digits) for field, seconds in timing._asdict().items()}
+
+
 def copies_for(nbytes: int, cold_bytes: int = COLD_BYTES) -> int:
     return max(1, -(-cold_bytes // nbytes))
 
@@ -85,6 +90,8 @@ def _gpu_sampler(calls: Sequence[Call], graphs: bool) -> Callable[[], float]:
 
     def seconds() -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        if graphs:
+            run()  # keeps the GPU busy while the timed replay is launched
         start.record()
         run()
         end.record()

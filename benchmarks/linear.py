@@ -2,22 +2,22 @@
 
 import argparse
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 
 import contenders
 import torch
-from harness import COLD_BYTES, ReadPass, copies_for, time_interleaved
+from harness import COLD_BYTES, ReadPass, copies_for, microseconds, time_interleaved
 from results import write_rows
 
 import quantlinear as ql
 from quantlinear import kernels
+from quantlinear.kernels.verify import BOUNDS
 
 LLAMA_8B = ("4096x4096", "4096x14336", "14336x4096")
 DEFAULT_CONTENDERS = ("int4-g128", "int2-g128", "nf4-g64", "torch-int4", "bitsandbytes-nf4", "dense")
-OUR_BOUNDS = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 6e-3}
 PEER_BOUND = 3e-2  # peers round more than we allow ourselves; this catches one that is called wrongly
 READ = "read-only"
 
@@ -32,22 +32,26 @@ def measure(
     rounds: int,
     cold_bytes: int = COLD_BYTES,
     graphs: bool = True,
+    guard: Callable[[str], AbstractContextManager[object]] = nullcontext,
 ) -> Iterator[dict[str, object]]:
-    """One row for each number of tokens and contender. `shape` is inputs x outputs."""
+    """One row for each number of tokens and contender. `shape` is inputs x outputs.
+
+    A contender is built and checked under `guard(what)`, and left out if that swallows an error.
+    """
     in_features, out_features = map(int, shape.split("x"))
     torch.manual_seed(0)
     weight = torch.randn(out_features, in_features, device=device).mul_(0.02).to(dtype)
-    built = {}
+    built, layers, checked = {}, {}, {}
     for name in names:
-        try:
-            built[name] = contenders.build(name, weight)
-        except ImportError as error:
-            print(f"skipping {name}: {error}")
-    layers = {
-        name: [c.new_copy() for _ in range(copies_for(c.nbytes, cold_bytes))] for name, c in built.items()
-    }
-    # The last outputs are checked, where a slip in an index shows first.
-    checked = {name: contender.matrix()[-512:].double() for name, contender in built.items()}
+        with guard(f"{name} at {shape}"):
+            try:
+                contender = built[name] = contenders.build(name, weight)
+            except ImportError as error:
+                print(f"skipping {name}: {error}")
+                continue
+            layers[name] = [contender.new_copy() for _ in range(copies_for(contender.nbytes, cold_bytes))]
+            # The last outputs are checked, where a slip in an index shows first.
+            checked[name] = contender.matrix()[-512:].double()
     read_bytes = min(min(contender.nbytes for contender in built.values()) * 2, cold_bytes)
     read_calls = ReadPass(device, cold_bytes).calls(read_bytes)
 
@@ -56,12 +60,12 @@ def measure(
         errors = {}
         for name, matrix in checked.items():
             expected = x[-8:].double() @ matrix.T
-            errors[name] = float((layers[name][0](x)[-8:, -512:] - expected).norm() / expected.norm())
-            if not errors[name] <= (PEER_BOUND if name in contenders.PEERS else OUR_BOUNDS[dtype]):
-                raise AssertionError(
-                    f"{name} is wrong at {shape}, M={rows}: relative error {errors[name]:.1e}"
-                )
-        calls = {name: [partial(layer, x) for layer in copies] for name, copies in layers.items()}
+            with guard(f"{name} at {shape}, M={rows}"):
+                error = float((layers[name][0](x)[-8:, -512:] - expected).norm() / expected.norm())
+                if not error <= (PEER_BOUND if name in contenders.PEERS else BOUNDS[dtype]):
+                    raise AssertionError(f"{name} is wrong at {shape}, M={rows}: relative error {error:.1e}")
+                errors[name] = error
+        calls = {name: [partial(layer, x) for layer in layers[name]] for name in errors}
         # Long calls vary little, and need fewer rounds.
         timings = time_interleaved(
             {**calls, READ: read_calls}, device, rounds if rows < 128 else rounds // 4, graphs
@@ -77,7 +81,7 @@ def measure(
                 "kernel": kernels.describe(layer.packed, dtype, rows)
                 if isinstance(layer, ql.QuantLinear)
                 else "",
-                **{f"{field}_us": round(1e6 * seconds, 1) for field, seconds in timing._asdict().items()},
+                **microseconds(timing, device),
                 "read_gb_s": round(bandwidth / 1e9, 1),
                 "share_of_read": round(built[name].nbytes / timing.median / bandwidth, 3),
                 "gflop_s": round(2 * rows * weight.numel() / timing.median / 1e9, 1),
@@ -115,8 +119,8 @@ def main() -> None:
             for row in measure(shape, options.tokens, options.contenders, *settings):
                 rows.append(row)
                 print(
-                    "{shape:>11} M={tokens:<4} {contender:<18} {median_us:>11.1f} us  {share_of_read:4.0%} of "
-                    "{read_gb_s} GB/s {gflop_s:>7.1f} GFLOP/s  error {error}  {kernel}".format(**row),
+                    "{shape:>11} M={tokens:<4} {contender:<18} {median_us:>11.1f} us  {share_of_read:4.0%} "
+                    "of {read_gb_s} GB/s {gflop_s:>7.1f} GFLOP/s  error {error}  {kernel}".format(**row),
                     flush=True,
                 )
             if options.output:

@@ -11,10 +11,18 @@ from pathlib import Path
 
 import torch
 
-from quantlinear.kernels import cpu
-
 RESULTS = Path(__file__).parent / "results"
-_PACKAGES = ("quantlinear", "torch", "triton", "transformers", "peft", "bitsandbytes")
+_PACKAGES = (
+    "quantlinear",
+    "torch",
+    "triton",
+    "transformers",
+    "peft",
+    "bitsandbytes",
+    "humming-kernels",
+    "gemlite",
+    "vllm",
+)
 
 
 def cpu_name() -> str:
@@ -26,6 +34,8 @@ def cpu_name() -> str:
 
 
 def environment(device: torch.device | str = "cpu") -> dict[str, object]:
+    from quantlinear.kernels import cpu  # gpu.py loads this module before it has built the extension
+
     on_gpu = torch.device(device).type == "cuda"
     installed = {distribution.name: distribution.version for distribution in metadata.distributions()}
     return {
@@ -39,7 +49,18 @@ def environment(device: torch.device | str = "cpu") -> dict[str, object]:
 
 def write_rows(path: Path, rows: Sequence[Mapping[str, object]], device: torch.device | str = "cpu") -> None:
     """Replace the CSV file at `path`. Rows may differ in their fields."""
-    shared = environment(device)
+    write_table(path, rows, environment(device))
+
+
+def read_table(path: Path) -> list[dict[str, str]]:
+    """No rows if there is no file."""
+    if not path.exists():
+        return []
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+def write_table(path: Path, rows: Sequence[Mapping[str, object]], shared: Mapping[str, object]) -> None:
     fields = list(dict.fromkeys([*(field for row in rows for field in row), *shared]))
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", newline="", encoding="utf-8") as file:
