@@ -89,8 +89,28 @@ def _open_safetensors(path: Path) -> dict[str, StoredTensor]:
             )
         shape, (start, stop) = tuple(part.get_shape()), header[key]["data_offsets"]
         read = partial(_read_dense, path, data_start + start, stop - start, dtype, shape)
-        tensors[key] = StoredTensor(shape, dtype, read, part.__getitem__)
+        tensors[key] = StoredTensor(shape, dtype, read, partial(_read_part, path, data_start + start, part))
     return tensors
+
+
+def _read_part(path: Path, start: int, part: Any, index: Any) -> Tensor:
+    """The library reads a whole tensor for any slice. A block of a matrix needs only its own bytes."""
+    shape, dtype = part.get_shape(), SAFETENSORS_DTYPES[part.get_dtype()]
+    cuts = index if isinstance(index, tuple) else (index, slice(None))
+    if not (len(shape) == len(cuts) == 2 and all(isinstance(c, slice) and c.step is None for c in cuts)):
+        return part[index]
+    rows, columns = (range(size)[cut] for size, cut in zip(shape, cuts, strict=True))
+    block, stride = (len(rows), len(columns)), shape[1] * dtype.itemsize
+    start += rows.start * stride + columns.start * dtype.itemsize
+    if len(columns) == shape[1] or 0 in block:
+        return _read_dense(path, start, block[0] * block[1] * dtype.itemsize, dtype, block)
+    values = fresh_bytes(block[0] * block[1] * dtype.itemsize)
+    with path.open("rb", buffering=0) as file:
+        for row, target in enumerate(values.numpy().reshape(len(rows), -1)):
+            file.seek(start + row * stride)
+            if file.readinto(target.data) != len(target):
+                raise ValueError(f"{path} is cut off: a tensor lies past its end")
+    return values.view(dtype).view(block)
 
 
 def _open_pickle(path: Path) -> dict[str, StoredTensor]:

@@ -21,6 +21,7 @@ from quantlinear.hf.source import (
     model_config,
     open_source,
 )
+from quantlinear.parallel.loading import RankPart, join_ranks
 
 
 def load(
@@ -34,10 +35,14 @@ def load(
     A packed checkpoint is converted without requantizing. A float one is quantized as `quantize` says, one
     tensor at a time, or stays as it is. `fuse` applies `quantlinear.fuse`. Other arguments go to
     `from_pretrained`. The result is a transformers model or, if the folder holds adapters, a PEFT model.
+    Under torchrun, `tp_plan="auto"` gives each rank its part of every layer, for inference.
     """
     quantize = quantize or kwargs.pop("quantization_config", None)
     if not isinstance(quantize, QuantConfig | None):
         raise TypeError(f"quantize must be a quantlinear.QuantConfig, got {type(quantize).__name__}")
+    if kwargs.get("variant"):
+        raise ValueError("load takes no variant: pass the path of the weight file instead")
+    on_ranks = join_ranks(kwargs)
     hub_options = {key: kwargs.pop(key) for key in HUB_OPTIONS if key in kwargs}
     named = open_source(name_or_path, **hub_options)
     source = base_source(named, hub_options)
@@ -65,18 +70,25 @@ def load(
     for part in (config, config.get_text_config(decoder=True)):
         for section in SECTIONS:
             vars(part).pop(section, None)
+    kind, saved = model_class(source, config, trust_remote_code), content.get("quantization_config")
+    dtype = (config.dtype or _stored_dtype(checkpoint.tensors)) if dtype == "auto" else dtype
+    part = RankPart(kind, config, checkpoint, quantize, dtype, kwargs.get("device_map")) if on_ranks else None
+    if part:
+        kind, quantize = part.model_class, None
     if not quantize:
-        config.quantization_config = planned(checkpoint.layers, settings)
+        config.quantization_config = planned(checkpoint.layers, saved)
     kwargs.setdefault("generation_config", generation_config(source))
-    loaded: Any = model_class(source, config, trust_remote_code).from_pretrained(
+    loaded: Any = kind.from_pretrained(
         None,
         config=config,
         state_dict=checkpoint.tensors,
         quantization_config=quantize,
-        dtype=(config.dtype or _stored_dtype(checkpoint.tensors)) if dtype == "auto" else dtype,
+        dtype=dtype,
         **kwargs,
     )
     model = loaded[0] if kwargs.get("output_loading_info") else loaded
+    if part:
+        part.connect(model)
     model.config._commit_hash = source.commit
     model.name_or_path = model.config.name_or_path = source.name
     if fuse:
@@ -90,10 +102,8 @@ def _check_depth(content: Mapping[str, Any], tensors: int) -> None:
     for key, value in content.items():
         if isinstance(value, dict):
             _check_depth(value, tensors)
-        elif key.strip().lower().endswith(("_layers", "n_layer", "_experts")) and isinstance(
-            value, int | float
-        ):
-            if value > max(tensors, 1024):
+        elif isinstance(value, int | float) and value > max(tensors, 1024):
+            if key.strip().lower().endswith(("_layers", "n_layer", "_experts")):
                 raise ValueError(f"config.json has {key}={value}, but the checkpoint only {tensors} tensors")
 
 

@@ -42,8 +42,9 @@ class QuantizeOnLoad(ConversionOps):
     def __init__(self, model: PreTrainedModel, config: QuantConfig, files: list[Path], audit: Audit) -> None:
         self.config, self.audit, self.mapped_files = config, audit, MappedFiles(files)
         self.heap = HeapTrimmer()
-        # A tied head has no tensor in the checkpoint, so the head waits until the model is whole.
-        head = choose_head(model, config)
+        # A tied head has no tensor in the checkpoint, so it waits until the model is whole.
+        tied = {key for pair in model.all_tied_weights_keys.items() for key in pair}
+        self.head = head = {m: c for m, c in choose_head(model, config).items() if f"{c.name}.weight" in tied}
         choices = {
             layer: choice for layer, choice in choose_layers(model, config).items() if layer not in head
         }
@@ -79,8 +80,13 @@ class QuantizeOnLoad(ConversionOps):
         return results
 
     def finish(self, model: PreTrainedModel) -> None:
-        if head := choose_head(model, self.config):
-            install(model, quantize_without_data(head), self.config)
+        if any(dense_weight(head).is_meta for head in self.head):
+            raise ValueError(
+                "head_bits cannot part an offloaded head from its embedding: "
+                "run `quantlinear quantize` once, and load its result"
+            )
+        if self.head:
+            install(model, quantize_without_data(self.head), self.config)
 
     def _pack(self, name: str, layer: _AwaitingWeight, weight: Tensor) -> dict[str, Tensor]:
         if weight.shape != layer.weight.shape:

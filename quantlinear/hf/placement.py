@@ -1,7 +1,9 @@
 """Put empty packed layers into a model that is about to load a packed checkpoint."""
 
 from collections.abc import Mapping
+from typing import Any
 
+from accelerate.utils import has_offloaded_params
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
@@ -57,3 +59,13 @@ def untie(model: PreTrainedModel, key: str) -> None:
     for target in [target for target, source in tied.items() if key in (target, source)]:
         del tied[target]
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+
+
+def offload_tied(model: PreTrainedModel) -> None:
+    """transformers tells accelerate where a tied weight lies on disk only if it opened the files itself."""
+    for target, source in model.all_tied_weights_keys.items():
+        module: Any = model.get_submodule(target.rpartition(".")[0])
+        if has_offloaded_params(module):
+            index = module._hf_hook.weights_map.dataset.index
+            if source in index:
+                index.setdefault(target, index[source])

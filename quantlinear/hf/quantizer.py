@@ -16,7 +16,7 @@ from quantlinear.formats.files import open_tensors
 from quantlinear.hf.audit import Audit
 from quantlinear.hf.config import METHOD, QuantLinearConfig
 from quantlinear.hf.on_load import QuantizeOnLoad, awaits_weight
-from quantlinear.hf.placement import place_layers, untie
+from quantlinear.hf.placement import offload_tied, place_layers, untie
 from quantlinear.layer import QuantLinear
 
 
@@ -52,6 +52,7 @@ class QuantLinearQuantizer(HfQuantizer):
             # Told this, transformers reads one tensor at a time and casts floats to the model's dtype. Its
             # threads would each hold a layer in conversion, and compete with torch's own.
             self.pre_quantized = False
+        _refuse_dtensors(model)
         audit.start()
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
@@ -59,6 +60,7 @@ class QuantLinearQuantizer(HfQuantizer):
             raise RuntimeError("transformers loaded this model by a route that quantlinear cannot check")
         if self._operation is not None:
             self._operation.finish(model)
+        offload_tied(model)
         self._audit = self._operation = self.quantization_config.plan = None
         self.pre_quantized = True
         if any(isinstance(module, QuantLinear) for module in model.modules()):
@@ -135,6 +137,17 @@ def _attach(model: PreTrainedModel, quantizer: QuantLinearQuantizer) -> None:
             for name, module in part.named_modules():
                 if isinstance(module, QuantLinear):
                     untie(part, f"{name}.weight")
+
+
+def _refuse_dtensors(model: PreTrainedModel) -> None:
+    """transformers would cut packed tensors as if they were float matrices."""
+    settings = getattr(model.config, "distributed_config", None)
+    if any((getattr(settings, f"{kind}_size", 1) or 1) > 1 for kind in ("tp", "fsdp", "pp")):
+        if any(isinstance(module, QuantLinear) for module in model.modules()):
+            raise ValueError(
+                "transformers cannot divide packed layers among ranks. For inference, use "
+                'quantlinear.load(name, tp_plan="auto"); for training, the fsdp or deepspeed of Trainer'
+            )
 
 
 def _saved_layers(files: list[Path]) -> dict[str, Any]:

@@ -20,10 +20,12 @@ from quantlinear.formats.writing import SHARD_BYTES, check_unused, new_folder
 from quantlinear.hf import export as plain
 from quantlinear.hf.quantizer import mark_quantized
 from quantlinear.layer import QuantLinear
+from quantlinear.lora.ranks import refuse_if_fsdp
 from quantlinear.lora.report import MergeReport
 from quantlinear.lora.saving import base_of, list_adapters
 from quantlinear.lora.unwrap import Unwrapped, has_adapters, unwrap
 from quantlinear.lora.updates import Update, dequantized, float_base, updates_of
+from quantlinear.parallel import refuse_if_sharded
 from quantlinear.quantizers import quantize_weight
 
 
@@ -49,6 +51,7 @@ def export(
         requantize: merge, and then quantize the adapted layers so, for one of the packed formats.
     """
     plain.check_options(format, None if dtype == "auto" and format == "dense" else dtype)
+    refuse_if_sharded(model, "export")
     if not (isinstance(model, nn.Module) and has_adapters(model)):
         if base is not None or requantize is not None or isinstance(dtype, str):
             raise ValueError(
@@ -56,6 +59,7 @@ def export(
             )
         plain.export(model, folder, format, dtype=dtype, shard_bytes=shard_bytes)  # type: ignore[arg-type]
         return None
+    refuse_if_fsdp(model, "export")
     if requantize is not None and (format == "dense" or not isinstance(requantize, QuantConfig)):
         raise ValueError(
             f"requantize takes a QuantConfig and a packed format, got {requantize!r} for {format}"

@@ -16,6 +16,7 @@ from quantlinear.formats.files import StoredTensor, open_tensors
 from quantlinear.hf.adapters import ADAPTER_CONFIG
 from quantlinear.hf.source import Source, open_source
 from quantlinear.lora.checks import check_config, check_name, restoring_on_error
+from quantlinear.lora.offloaded import seeming_resident
 from quantlinear.lora.saving import adopt
 
 
@@ -39,7 +40,11 @@ def inject_lora(
     try:
         tensors = open_tensors(files)
         _check_finite(tensors)
-        with restoring_on_error(model, name), _watching_base(model, tensors, loaded):
+        with (
+            restoring_on_error(model, name),
+            _watching_base(model, tensors, loaded),
+            seeming_resident(model, config),
+        ):
             if isinstance(model, PeftModel):
                 model.add_adapter(name, config)
                 model.load_adapter(folder, name, **options)

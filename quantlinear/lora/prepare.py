@@ -7,9 +7,11 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
 
 from quantlinear import fusion
-from quantlinear.layer import QuantLinear
 from quantlinear.lora.checks import check_config, check_name, restoring_on_error
+from quantlinear.lora.offloaded import seeming_resident
+from quantlinear.lora.ranks import check_launch, prepare_for_ranks
 from quantlinear.lora.saving import adopt
+from quantlinear.parallel import refuse_if_sharded
 
 
 def prepare_for_training(
@@ -19,6 +21,8 @@ def prepare_for_training(
 
     Without `lora_config`, the active adapter of a PEFT model becomes trainable, to continue its training.
     """
+    refuse_if_sharded(model, "train")
+    check_launch()
     if lora_config is not None:
         adapted = _with_new_adapter(model, lora_config, name)
     elif isinstance(model, PeftModel):
@@ -29,7 +33,7 @@ def prepare_for_training(
     adapted.peft_config[name].inference_mode = False
     if checkpointing:
         _enable_checkpointing(adapted.get_base_model())
-    _keep_packed_out_of_ddp(adapted)
+    prepare_for_ranks(adapted)
     return fusion.fuse(adopt(adapted)).train()
 
 
@@ -40,18 +44,11 @@ def _with_new_adapter(model: Any, config: LoraConfig, name: str) -> PeftModel:
     check_config(vars(config))
     config = deepcopy(config)  # PEFT writes the model's name and layers into it
     config.inference_mode = False
-    with restoring_on_error(model, name):
+    with restoring_on_error(model, name), seeming_resident(model, config):
         if not isinstance(model, PeftModel):
             return get_peft_model(model, config, name)  # type: ignore[return-value]
         model.add_adapter(name, config)
     return model
-
-
-def _keep_packed_out_of_ddp(model: nn.Module) -> None:
-    """Every rank has loaded the same frozen tensors, and gloo refuses the int16 that holds the scales."""
-    layers = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, QuantLinear))
-    packed = [f"{name}.{part}" for name, layer in layers for part in (*layer.packed.tensors(), "record")]
-    vars(model)["_ddp_params_and_buffers_to_ignore"] = packed
 
 
 def _enable_checkpointing(model: Any) -> None:

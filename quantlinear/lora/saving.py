@@ -20,7 +20,9 @@ from quantlinear.formats.writing import write_json
 from quantlinear.hf.adapters import ADAPTER_LIST
 from quantlinear.layer import QuantLinear
 from quantlinear.lazy_weight import READ_ONLY
+from quantlinear.lora.ranks import refuse_if_fsdp
 from quantlinear.lora.unwrap import shallow_copy, unwrap
+from quantlinear.parallel import is_sharded, refuse_if_sharded
 
 
 def adopt(model: PeftModel) -> PeftModel:
@@ -29,7 +31,8 @@ def adopt(model: PeftModel) -> PeftModel:
     if any(isinstance(wrapper.get_base_layer(), QuantLinear) for wrapper in wrappers):
         # Otherwise PEFT merges the float layers that it meets first, and then fails.
         vars(model.base_model)["_check_merge_allowed"] = _refuse_merging
-    if hasattr(model.get_base_model(), "hf_quantizer") and type(model) is plain_class(model):
+    ours = hasattr(model.get_base_model(), "hf_quantizer") or is_sharded(model)
+    if ours and type(model) is plain_class(model):
         model.__class__ = derived(plain_class(model), _saving_methods)
     return model
 
@@ -46,11 +49,14 @@ def _saving_methods(plain: Any) -> dict[str, Any]:
 
         A call that passes `state_dict`, as Trainer's checkpoints do, saves the adapters alone by default.
         """
+        refuse_if_sharded(self, "save")
         folder = Path(save_directory)
         base = "state_dict" not in kwargs if base is None else base
         if base and _holds_foreign_model(folder):
             warnings.warn(f"{folder} holds another model, so only the adapter is saved there", stacklevel=2)
             base = False
+        if base:
+            refuse_if_fsdp(self, "save")
         packed = base_of(self) if base else None
         plain.save_pretrained(self, os.fspath(folder), *args, **kwargs)
         if packed is not None and kwargs.get("is_main_process", True):
@@ -59,6 +65,7 @@ def _saving_methods(plain: Any) -> dict[str, Any]:
 
     def push_to_hub(self: PeftModel, *args: Any, **kwargs: Any) -> Any:
         """Publish the adapters alone, as PEFT does: the base may not be the user's to publish."""
+        refuse_if_sharded(self, "publish")
         twin = shallow_copy(self)
         twin.__class__ = plain
         return twin.push_to_hub(*args, **kwargs)
