@@ -49,16 +49,17 @@ class MatmulWarp {
   const int lane = threadIdx.x + zero, r = lane / 4, t = lane % 4;
   const int k_warp = threadIdx.y + zero, k_warps = blockDim.y;
   const int row_warp = threadIdx.z + zero, row_warps = blockDim.z;
+  const int block = blockIdx.x + zero;
   const int side = row_warp & schedule.paired;
   const Segment& segment = call.segments[segment_index()];
   const Packed& weight = segment.weight;
 
-  const int first_row = kWarpRows * ((blockIdx.x - segment.first_block) * (row_warps >> schedule.paired) +
+  const int first_row = kWarpRows * ((block - segment.first_block) * (row_warps >> schedule.paired) +
                                      (row_warp >> schedule.paired));
-  const int first_token = 8 * kTiles * blockIdx.y;
+  const int first_token = 8 * kTiles * blockIdx.y + zero;
   const int tokens = min(8 * kTiles, call.tokens - first_token);
   const int stage_codes = k_warps * kSlice;
-  const int block_start = blockIdx.z * schedule.split_stages * stage_codes;
+  const int block_start = (blockIdx.z + zero) * schedule.split_stages * stage_codes;
   const int block_end = min(block_start + schedule.split_stages * stage_codes, call.width);
   const int warp_start = block_start + k_warp * kSlice;
   const int span_shift = D::kSumsX ? (kFold == 128 ? 7 : 6) : schedule.span_shift;
@@ -102,7 +103,7 @@ class MatmulWarp {
     int index = 0;
 #pragma unroll
     for (int i = 1; i < kMostSegments; ++i) {
-      if (i < call.segment_count && int(blockIdx.x) >= call.segments[i].first_block) index = i;
+      if (i < call.segment_count && block >= call.segments[i].first_block) index = i;
     }
     return schedule.paired ? side : index;
   }
@@ -217,6 +218,13 @@ class MatmulWarp {
     if (weight.offsets == kZeroPoint || weight.offsets == kFloatOffset) {
       prefetch_rows(weight.zeros, weight.groups * (weight.offsets == kZeroPoint ? 1 : scale_size));
     }
+    if (weight.columns) {
+#pragma unroll 1
+      for (int at = block_start + 16 * (32 * k_warp + lane); at < min(block_end, weight.width);
+           at += 512 * k_warps) {
+        prefetch_to_l2(weight.columns + at);
+      }
+    }
     if (call.overlaps) {
       const char* row = codes_of(first_row + lane);
       const int end = min(min(block_end, weight.width), block_start + 8 * stage_codes) / kByteCodes;
@@ -328,9 +336,9 @@ class MatmulWarp {
       int columns[kLoads];
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
-        const int position = start + (first + i / kPerStage) * stage_codes + 32 * (i % kPerStage) + lane;
-        columns[i] = column_of(weight.columns, position, weight.width, segment.x_width);
+        columns[i] = start + (first + i / kPerStage) * stage_codes + 32 * (i % kPerStage) + lane;
       }
+      find_columns(columns, weight.columns, weight.width, segment.x_width);
 #pragma unroll 1
       for (int token = x_sharer; token < tokens; token += x_sharers) {
         const u16* row = x + i64(token) * segment.x_width;

@@ -4,51 +4,72 @@
 
 namespace ql::cuda {
 
-// Four values from `index` on, as one load where the row allows it; zeros past the row's end.
-QL_DEVICE void load_four(u32 (&bits)[4], const char* row, Type type, int index, int end, bool aligned) {
-  if (aligned && index < end && type == kFloat32) {
-    const Vector<u32, 4> words = reinterpret_cast<const Vector<u32, 4>*>(row)[index / 4];
+// Four values of a row in one load. They stay packed until they are used, so that no load waits for another.
+struct Quartet {
+  u32 words[4] = {};
+
+  QL_DEVICE void load(const char* row, Type type, int index) {
+    if (type == kFloat32) {
+      const Vector<u32, 4> all = reinterpret_cast<const Vector<u32, 4>*>(row)[index / 4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) bits[i] = words.v[i];
-  } else if (aligned && index < end) {
-    const Vector<u16, 4> halves = reinterpret_cast<const Vector<u16, 4>*>(row)[index / 4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) bits[i] = halves.v[i];
-  } else {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) bits[i] = index + i < end ? load_bits(row, type, index + i) : 0;
+      for (int i = 0; i < 4; ++i) words[i] = all.v[i];
+    } else {
+      const Vector<u32, 2> pairs = reinterpret_cast<const Vector<u32, 2>*>(row)[index / 4];
+      words[0] = pairs.v[0];
+      words[1] = pairs.v[1];
+    }
   }
-}
+
+  QL_DEVICE float at(int i, Type type) const {
+    return widen(type == kFloat32 ? words[i] : words[i / 2] >> 16 * (i % 2), type);
+  }
+};
 
 // A block takes kRanks rows of A and kTokens of x, and keeps kDepth loads of each in flight. Rows past the
 // end repeat the last. Its sums go through lanes, then warps, in a fixed order.
 template <Type kType, int kRanks, int kTokens, int kDepth>
 QL_DEVICE void shrink(const Prepare& call, const Preparation& job, int first_rank, int first_token) {
   const Type type = job.lora_a.type;
-  const bool aligned = call.inputs % 4 == 0 && reinterpret_cast<i64>(job.lora_a.data) % 16 == 0;
+  auto a_row = [&](int q) {
+    return job.lora_a.data + i64(min(first_rank + q, job.rank - 1)) * call.inputs * size_of(type);
+  };
+  auto x_row = [&](int m) {
+    return reinterpret_cast<const char*>(call.x + i64(min(first_token + m, call.tokens - 1)) * call.inputs);
+  };
+  // Both ways of loading add in the same order, so the result does not depend on where A starts.
   float sums[kRanks * kTokens] = {};
+  if (call.inputs % 4 == 0 && reinterpret_cast<i64>(job.lora_a.data) % 16 == 0) {
+    auto add_up = [&](Type a_type) {
 #pragma unroll 1
-  for (int first = 4 * threadIdx.x; first < call.inputs; first += 4 * kPrepareThreads * kDepth) {
-    u32 a[kDepth][kRanks][4], x[kDepth][kTokens][4];
+      for (int first = 4 * threadIdx.x; first < call.inputs; first += 4 * kPrepareThreads * kDepth) {
+        Quartet a[kDepth][kRanks], x[kDepth][kTokens];
 #pragma unroll
-    for (int d = 0; d < kDepth; ++d) {
-      const int index = first + 4 * kPrepareThreads * d;
+        for (int d = 0; d < kDepth; ++d) {
+          const int index = min(first + 4 * kPrepareThreads * d, call.inputs - 4);
 #pragma unroll
-      for (int q = 0; q < kRanks; ++q) {
-        const i64 row = i64(min(first_rank + q, job.rank - 1)) * call.inputs;
-        load_four(a[d][q], job.lora_a.data + row * size_of(type), type, index, call.inputs, aligned);
+          for (int q = 0; q < kRanks; ++q) a[d][q].load(a_row(q), a_type, index);
+#pragma unroll
+          for (int m = 0; m < kTokens; ++m) x[d][m].load(x_row(m), kType, index);
+        }
+#pragma unroll
+        for (int i = 0; i < 4 * kDepth; ++i) {
+          const bool inside = first + 4 * kPrepareThreads * (i / 4) < call.inputs;
+#pragma unroll
+          for (int s = 0; s < kRanks * kTokens; ++s) {
+            const float factor = a[i / 4][s / kTokens].at(i % 4, a_type);
+            sums[s] = inside ? fmaf(factor, x[i / 4][s % kTokens].at(i % 4, kType), sums[s]) : sums[s];
+          }
+        }
       }
-#pragma unroll
-      for (int m = 0; m < kTokens; ++m) {
-        const u16* row = call.x + i64(min(first_token + m, call.tokens - 1)) * call.inputs;
-        load_four(x[d][m], reinterpret_cast<const char*>(row), kType, index, call.inputs, aligned);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 4 * kDepth; ++i) {
+    };
+    type == kFloat32 ? add_up(kFloat32) : add_up(type == kFloat16 ? kFloat16 : kBFloat16);
+  } else {
+#pragma unroll 1
+    for (int k = 4 * threadIdx.x; k < call.inputs; k += k % 4 < 3 ? 1 : 4 * kPrepareThreads - 3) {
 #pragma unroll
       for (int s = 0; s < kRanks * kTokens; ++s) {
-        sums[s] += widen(a[i / 4][s / kTokens][i % 4], type) * widen(x[i / 4][s % kTokens][i % 4], kType);
+        const float factor = widen(load_bits(a_row(s / kTokens), type, k), type);
+        sums[s] = fmaf(factor, widen(load_bits(x_row(s % kTokens), kType, k), kType), sums[s]);
       }
     }
   }
@@ -74,9 +95,8 @@ QL_DEVICE void shrink(const Prepare& call, const Preparation& job, int first_ran
 QL_DEVICE void gather(const Prepare& call, const Preparation& job, int block, int first_token) {
   const int position = block * kGatherPositions + 4 * threadIdx.x;
   if (position >= job.width) return;
-  int columns[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) columns[i] = column_of(job.columns, position + i, job.width, call.inputs);
+  int columns[4] = {position, position + 1, position + 2, position + 3};
+  find_columns(columns, job.columns, job.width, call.inputs);
   Vector<u16, 4> values[kPrepareTokens];
 #pragma unroll
   for (int m = 0; m < kPrepareTokens; ++m) {

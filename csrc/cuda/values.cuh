@@ -32,10 +32,20 @@ QL_DEVICE void load_floats(float (&values)[kCount], const char* data, Type type,
   for (int i = 0; i < kCount; ++i) values[i] = widen(bits[i], type);
 }
 
-// The input column of a stored position, or -1 for padding and for any entry that is out of range.
-QL_DEVICE int column_of(const int* columns, int position, int width, int inputs) {
-  const int column = position >= width ? -1 : columns ? columns[position] : position;
-  return u32(column) < u32(inputs) ? column : -1;
+// Turns stored positions into input columns: -1 for padding, and for any entry that is out of range. No load
+// stands behind a branch of its own, where it would wait for the one before.
+template <int kCount>
+QL_DEVICE void find_columns(int (&positions)[kCount], const int* columns, int width, int inputs) {
+  int found[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) found[i] = positions[i];
+  if (columns) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) found[i] = columns[min(positions[i], width - 1)];
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i)
+    positions[i] = positions[i] < width && u32(found[i]) < u32(inputs) ? found[i] : -1;
 }
 
 // weight = scale * (level - zero) - offset

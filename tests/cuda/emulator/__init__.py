@@ -40,14 +40,14 @@ def build(sanitized=SANITIZED):
         "-fno-sanitize-recover=all",
     ]
     flags = ["-Og", *checks] if sanitized else ["-Og"]
-    own = [path.read_text() for path in sorted(FOLDER.iterdir()) if path.suffix in (".cpp", ".cu", ".h")]
+    own = [path.read_text() for path in sorted(FOLDER.iterdir()) if path.is_file()]
     key = hashlib.sha256(repr((lines, common, flags, own, compiler.sources())).encode()).hexdigest()[:16]
     library = tools.BUILD_FOLDER / f"emulator-{key}.so"
     library.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(library.with_suffix(".lock")), tempfile.TemporaryDirectory(dir=library.parent) as folder:
         if not library.exists():
             Path(folder, "kernels.cpp").write_text("\n".join(lines))
-            machine = [FOLDER / "machine.cpp", FOLDER / "driver.cpp"]
+            machine = [FOLDER / "machine.cpp", FOLDER / "driver.cpp", *["-lubsan"] * sanitized]
             subprocess.run([*common, *flags, "-c", "kernels.cpp"], cwd=folder, check=True)
             subprocess.run(
                 [*common, "-O3", "-shared", "kernels.o", *machine, "-o", "out"], cwd=folder, check=True
