@@ -12,6 +12,8 @@ from quantlinear.config import LAYER_SETTINGS, QuantConfig
 from quantlinear.weight.format import BIT_WIDTHS, CODEBOOKS
 
 DTYPES = ("float16", "bfloat16", "float32")
+# Four levels are too few for a larger group, even with calibration.
+_TWO_BIT_GROUP_SIZE = 16
 TEXT_FILE = 'plain text, or a .jsonl file of "text" or "messages" records'
 
 
@@ -33,7 +35,10 @@ def add_quantization(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("quantization", "Any of these quantizes a float model.")
     group.add_argument("--bits", type=int, choices=BIT_WIDTHS, help=f"(default: {QuantConfig.bits})")
     group.add_argument(
-        "--group-size", type=int, help=f"inputs per scale, or -1 for all (default: {QuantConfig.group_size})"
+        "--group-size",
+        type=int,
+        help=f"inputs per scale, or -1 for all (default: {QuantConfig.group_size}; "
+        f"{_TWO_BIT_GROUP_SIZE} at 2 bits)",
     )
     group.add_argument("--codebook", type=str.lower, choices=CODEBOOKS, help="(default: int)")
     group.add_argument("--symmetric", action="store_true", default=None, help="store no zero points")
@@ -97,11 +102,13 @@ def quant_config(arguments: Namespace, allow_ruin: bool = False) -> QuantConfig 
     for name, override in arguments.override or ():
         overrides = settings.setdefault("overrides", {})
         overrides[name] = overrides.pop(name, {}) | override
+    if arguments.bits == 2:
+        settings.setdefault("group_size", _TWO_BIT_GROUP_SIZE)
     config = QuantConfig(**settings) if settings else None
     if config and config.fewest_bits == 2 and not allow_ruin:
         raise ValueError(
             "2 bits without calibration ruin a model. Pass --bits 4, or make a calibrated model first: "
-            "quantlinear quantize MODEL --bits 2 --group-size 16 --calibration FILE --output DIR"
+            "quantlinear quantize MODEL --bits 2 --calibration FILE --output DIR"
         )
     return config
 

@@ -36,13 +36,14 @@ def calibrate(
 ) -> dict[nn.Module, PackedWeight]:
     """Packed weights for those of the chosen layers that the tokens reach. The model is not changed."""
     homes = {layer: dense_weight(layer).device for layer in choices}
-    on_cpu = (device or next(iter(homes.values()))).type == "cpu"
-    rows = max(1, (_CPU_BATCH_TOKENS if on_cpu else _GPU_BATCH_TOKENS) // ids.shape[1])
+    device_type = (device or next(iter(homes.values()))).type
+    rows = max(1, (_CPU_BATCH_TOKENS if device_type == "cpu" else _GPU_BATCH_TOKENS) // ids.shape[1])
     head = output_head(model)
     watched = {*choices, *(() if head is None else (head,))}
     weights: dict[nn.Module, PackedWeight] = {}
     stand_ins: dict[nn.Module, Forward] = {}
     with (
+        torch.autocast(device_type, enabled=False),  # a caller's would round the Hessians
         Lockstep(model, device, watched) as lockstep,
         tqdm(desc="Calibrating", total=len(choices), unit="layer", mininterval=1) as progress,
     ):

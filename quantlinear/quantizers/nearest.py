@@ -9,10 +9,11 @@ from quantlinear.weight import PackedWeight
 from quantlinear.weight.packed import row_slabs
 
 # By bits, fractions of a group's full range. The fewer the levels, the more it pays to clip the extremes.
+# At 4 bits, narrower ranges than these lower the weights' error but raise the model's divergence.
 _FACTORS = {
     2: (1.0, 0.92, 0.84, 0.76, 0.68, 0.6),
     3: (1.0, 0.96, 0.92, 0.88, 0.84, 0.8, 0.76, 0.72),
-    4: (1.0, 1.04, 1.02, 0.98, 0.96, 0.94, 0.92, 0.9, 0.88, 0.86),
+    4: (1.0, 1.015, 0.985, 0.97, 0.955, 0.94),
     8: (1.0, 1.008),
 }
 # NF4's outer levels are sparse. A search lowers the weights' error, but hardly the model's divergence.

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from quantlinear.cli import main
 from quantlinear.model.assess import draw_windows
 from quantlinear.model.perplexity import score
 from quantlinear.model.tokens import cut_windows
-from tests.models import assert_same_state, logits, packed_layers, tiny_model, tiny_tokenizer
+from tests.models import assert_same_state, edited, logits, packed_layers, tiny_model, tiny_tokenizer
 
 TEXT = "".join(f"{n} times {n % 7} is {n * (n % 7)}.\n" + "\n" * (n % 5 == 0) for n in range(150))
 
@@ -44,15 +45,24 @@ def figure(output, name):
 
 
 def test_quantize_reports_and_saves_a_model_that_loads(run):
-    output = run("quantize float --bits 2 --group-size 16 --calibration text.txt --output out")
+    output = run("quantize float --bits 2 --calibration text.txt --output out")
     assert "14/14" in output.err
     model = ql.load("out")
+    assert {str(layer.format) for layer in packed_layers(model).values()} == {"int2 g16 zero-point"}
     weights = sum(layer.in_features * layer.out_features for layer in packed_layers(model).values())
     bits = 8 * sum(layer.format.nbytes for layer in packed_layers(model).values()) / weights
     assert figure(output, "bits per weight") == pytest.approx(bits, abs=1e-3)
     assert figure(output, "size") == round(ql.explain(model).weight_bytes / 2**20, 1)
     measured = figure(run("perplexity out text.txt --reference float"), "KL")
     assert figure(output, "KL") == pytest.approx(measured, rel=0.5)
+
+
+def test_a_16_bit_model_stays_one(run):
+    tiny_model(dtype=torch.bfloat16, tie_word_embeddings=True).save_pretrained("narrow")
+    options = "--tokenizer float --calibration text.txt --head-bits 8 --output out"
+    assert 0 < figure(run(f"quantize narrow {options}"), "KL") < 0.02
+    assert torch.equal(*(ql.load(name).model.embed_tokens.weight for name in ("narrow", "out")))
+    assert ql.load("out").dtype == torch.bfloat16
 
 
 def test_the_seed_settles_the_model(run):
@@ -136,6 +146,11 @@ def test_a_file_scores_the_same_however_it_was_saved(run, tmp_path):
 def test_a_reference_with_another_vocabulary_is_refused(run):
     tiny_model(vocab_size=160).save_pretrained("other")
     assert "of 128 and the reference one of 160" in run("perplexity float text.txt --reference other", 1).err
+    tiny_tokenizer().save_pretrained("other")
+    with edited(Path("other/tokenizer.json")) as content:
+        vocabulary = content["model"]["vocab"]
+        vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    assert "number their tokens differently" in run("perplexity float text.txt --reference other", 1).err
 
 
 def test_logits_that_are_not_finite_are_refused_but_ruled_out_tokens_are_not():

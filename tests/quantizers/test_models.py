@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 from torch import nn
@@ -143,6 +144,27 @@ def test_the_result_is_repeatable_and_the_mode_is_kept():
     ql.quantize(second, CONFIG, TEXT.tolist())
     assert_same_state(first, second)
     assert all(module.training for module in second.modules()) and torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.inference_mode, lambda: torch.autocast("cpu")], ids=["inference", "autocast"]
+)
+def test_the_callers_mode_changes_nothing(mode):
+    model, expected = (tiny_model(dtype=torch.bfloat16) for _ in range(2))
+    with mode():
+        ql.quantize(model, CONFIG, TEXT[:4])
+    assert_same_state(model, ql.quantize(expected, CONFIG, TEXT[:4]))
+    logits(model)
+
+
+def test_adapted_and_partly_packed_models_are_calibrated():
+    dense = tiny_model()
+    partly = ql.fuse(ql.quantize(copy.deepcopy(dense), ql.QuantConfig(8, 32, skip="self_attn")))
+    adapted = peft.get_peft_model(copy.deepcopy(dense), peft.LoraConfig(target_modules=["q_proj", "o_proj"]))
+    plain = ql.quantize(copy.deepcopy(dense), CONFIG)
+    for model in (partly, adapted):
+        assert len(packed_layers(ql.quantize(model, CONFIG, TEXT))) == 14
+        assert error(model, dense) < 0.8 * error(plain, dense)
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, ValueError])

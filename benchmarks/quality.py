@@ -1,0 +1,129 @@
+"""Perplexity, KL from the float model, and the time that quantizing takes, beside the peers'.
+
+A contender is METHOD:FORMAT, such as calibrated:int2-g16 or no-data:nf4-g64. All run in float32 with a float
+head, and calibrate on the same first windows of one text. Loading, saving and scoring are not timed.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from results import RESULTS, write_rows
+
+import quantlinear as ql
+from quantlinear.formats.writing import new_folder, write_json
+from quantlinear.hf.tokenizer import load_tokenizer
+from quantlinear.lora.data import read_documents
+from quantlinear.model.perplexity import logits_of, score
+from quantlinear.model.tokens import cut_windows
+from quantlinear.selection import select_layers
+
+METHODS = ("no-data", "calibrated", "bitsandbytes", "gptqmodel", "gptqmodel-clip")
+DEFAULTS = ("no-data:int4-g64", "no-data:nf4-g64", "calibrated:int4-g64", "calibrated:int2-g16")
+
+
+def contender(name):
+    found = re.fullmatch(rf"({'|'.join(METHODS)}):(int|nf|fp)(\d)-g(\d+)", name)
+    if not found:
+        raise argparse.ArgumentTypeError(f"{name!r} is not METHOD:FORMAT with one of {METHODS}")
+    method, kind, bits, group_size = found.groups()
+    return name, method, ql.QuantConfig(int(bits), int(group_size), kind if kind == "int" else kind + bits)
+
+
+def load(name):
+    return ql.load(name, dtype=torch.float32)
+
+
+def round_with_bitsandbytes(model, config):
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    for layer in select_layers(model).values():
+        packed = quantize_4bit(layer.weight.data, blocksize=config.group_size, quant_type=config.codebook)
+        layer.weight.data = dequantize_4bit(*packed)
+
+
+def make(folder, method, config, ids, arguments):
+    """Quantize the model into `folder`, and return the facts of that run."""
+    if method.startswith("gptqmodel"):
+        job = {"model": arguments.model, "ids": ids.tolist(), "clip": method.endswith("clip")}
+        job |= {"bits": config.bits, "group_size": config.group_size, "threads": torch.get_num_threads()}
+        with tempfile.TemporaryDirectory() as scratch:  # it writes logs where it runs
+            script = Path(__file__).resolve().with_name("quality_gptqmodel.py")
+            command = [arguments.gptqmodel_python, script, folder.resolve()]
+            # With the one worker that it takes on two cores, gptqmodel 7.7 fails to import.
+            env = {"GPTQMODEL_CPU_WORKERS": str(max(2, torch.get_num_threads() // 2)), **os.environ}
+            subprocess.run(
+                command, input=json.dumps(job).encode(), check=True, cwd=scratch, stdout=2, env=env
+            )
+        return json.loads((folder / "run.json").read_text())
+    model, start = load(arguments.model), time.perf_counter()
+    if method == "bitsandbytes":
+        round_with_bitsandbytes(model, config)
+    else:
+        ql.quantize(model, config, ids if method == "calibrated" else None)
+    seconds = time.perf_counter() - start
+    model.save_pretrained(folder)
+    return {"seconds": seconds}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--calibration", type=Path, required=True, metavar="FILE")
+    parser.add_argument("--texts", type=Path, nargs="*", default=[], metavar="FILE", help="to score on")
+    parser.add_argument("--contenders", type=contender, nargs="+", default=list(map(contender, DEFAULTS)))
+    parser.add_argument("--length", type=int, default=512)
+    parser.add_argument("--calibration-windows", type=int, default=32)
+    parser.add_argument("--windows", type=int, default=8)
+    parser.add_argument("--gptqmodel-python", default=sys.executable, help="of an environment that has it")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the quantized models, and reuse them")
+    parser.add_argument("--untimed", action="store_true", help="record no times, as on a busy machine")
+    parser.add_argument("--output", type=Path, default=RESULTS / "quality.csv")
+    arguments = parser.parse_args()
+    model_name = Path(arguments.model).name
+    if Path(arguments.model).exists():
+        arguments.model = str(Path(arguments.model).resolve())
+    dense, tokenizer = load(arguments.model), load_tokenizer(arguments.model)
+
+    def windows(path, count):
+        documents = read_documents(path, tokenizer, verbatim=True)
+        return cut_windows(dense, documents, arguments.length, tokenizer.bos_token_id)[:count]
+
+    ids = torch.stack(windows(arguments.calibration, arguments.calibration_windows))
+    texts = {path.name: windows(path, arguments.windows) for path in arguments.texts}
+    references = {name: list(logits_of(dense, text)) for name, text in texts.items()}
+    setting = {"model": model_name, "calibration": f"{arguments.calibration.name} {len(ids)}x{ids.shape[1]}"}
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, method, config in arguments.contenders:
+            folder = Path(
+                arguments.keep or scratch, re.sub(r"[: ]", "_", " ".join((*setting.values(), name)))
+            )
+            if not folder.exists():
+                with new_folder(folder) as staged:
+                    facts = make(staged, method, config, ids, arguments)
+                    seconds = None if arguments.untimed else round(facts["seconds"], 1)
+                    write_json(staged / "run.json", {**facts, "seconds": seconds})
+            row = {**setting, "contender": name, **json.loads((folder / "run.json").read_text())}
+            print(row, flush=True)
+            for text_name, text in texts.items():
+                result = score(text, logits_of(load(folder), text), references[text_name])._asdict()
+                rows.append(
+                    {**row, "text": text_name, **{key: round(value, 4) for key, value in result.items()}}
+                )
+                print(
+                    f"  {text_name}: perplexity {result['perplexity']:.2f}, KL {result['kl']:.4f}", flush=True
+                )
+    if rows:
+        write_rows(arguments.output, rows)
+
+
+if __name__ == "__main__":
+    main()
