@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from quantlinear import ops
 from quantlinear.config import QuantConfig
 from quantlinear.lazy_weight import READ_ONLY, LazyWeight
-from quantlinear.ops.functional import call
+from quantlinear.ops.functional import call_single
 from quantlinear.quantizers import quantize_weight
 from quantlinear.weight import PackedWeight, WeightFormat
 from quantlinear.weight.gptq import from_gptq
@@ -126,7 +126,7 @@ class QuantLinear(nn.Linear):
         """`handed` comes from a fused parent, and gives the result if that was computed for this input."""
         if handed is not None and (result := handed(input)) is not None:
             return result
-        return call(input, (*self.operands(), None, None), (self.format_code,), (1.0,), 0)[0]
+        return call_single(input, self.operands(), self.format_code)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The dense `[out, in]` weight, columns in their original order; by default in `compute_dtype`."""

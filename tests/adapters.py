@@ -28,6 +28,10 @@ class KernelCalls(TorchDispatchMode):
             self.weights.append(len(args[2]))
             self.loras.append(sum(factor is not None for factor in args[1][7::8]))
             self.activations.append(args[4])
+        elif function is torch.ops.quantlinear.linear_single.default:
+            self.weights.append(1)
+            self.loras.append(0)
+            self.activations.append(0)
         elif function is torch.ops.quantlinear.linear_backward.default:
             self.backward.append(len(args[2]))
         return function(*args, **(kwargs or {}))

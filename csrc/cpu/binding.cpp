@@ -47,6 +47,15 @@ std::vector<Tensor> linear_forward(Tensor& x, Operands& operands, std::vector<in
   return results;
 }
 
+Tensor linear_single(Tensor& x, Tensor& qweight, Tensor& scales, std::optional<Tensor>& qzeros,
+                     std::optional<Tensor>& table, std::optional<Tensor>& columns,
+                     std::optional<Tensor>& bias, int64_t format) {
+  Operands operands{qweight, scales, qzeros, table, columns, bias, std::nullopt, std::nullopt};
+  std::vector<int64_t> formats{format};
+  std::vector<double> lora_scales{1};
+  return linear_forward(x, operands, formats, lora_scales, 0)[0];
+}
+
 Tensor linear_backward(std::vector<Tensor>& grads, Operands& operands, std::vector<int64_t>& formats) {
   check_count(operands, formats.size(), kWeightSlots);
   if (grads.size() != formats.size()) refuse("expected ", formats.size(), " gradients, got ", grads.size());
@@ -103,6 +112,7 @@ int64_t select_path(int64_t index) {
 
 STABLE_TORCH_LIBRARY_IMPL(quantlinear, CPU, m) {
   m.impl("linear_forward", TORCH_BOX(&linear_forward));
+  m.impl("linear_single", TORCH_BOX(&linear_single));
   m.impl("linear_backward", TORCH_BOX(&linear_backward));
   m.impl("dequantize", TORCH_BOX(&dequantize));
 }

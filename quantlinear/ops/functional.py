@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_exporting
 from torch.nn import functional as F
@@ -23,11 +24,12 @@ from quantlinear.weight import PackedWeight
 
 _differentiable = torch.ops.quantlinear.linear.default
 _forward = torch.ops.quantlinear.linear_forward.default
+_single = torch.ops.quantlinear.linear_single.default
 
 
 def linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias` for x of shape `[..., in]`, in x's dtype or autocast's."""
-    return fused_linear(x, [Projection(weight, bias)])[0]
+    return call_single(x, (*weight.operands, bias), weight.format.code)
 
 
 def fused_linear(
@@ -51,12 +53,11 @@ def call(
     x: Tensor, operands: Operands, formats: Sequence[int], lora_scales: Sequence[float], activation: int
 ) -> list[Tensor]:
     """`fused_linear` on flat arguments, for modules that keep them ready."""
-    exact = x.dtype == torch.float64
-    if not exact and torch._C._is_any_autocast_enabled():
+    if _is_any_autocast_enabled() and x.dtype is not torch.float64:
         device = x.device.type
         if x.is_floating_point() and device != "meta" and torch.is_autocast_enabled(device):
             x = x.to(torch.get_autocast_dtype(device))
-    if exact or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+    if _needs_torch(x):
         return _call_in_torch(x, operands, formats, lora_scales, activation)
     arguments = x, operands, formats, lora_scales, activation
     # An exported program has no guards, and may be differentiated whatever its example inputs were.
@@ -65,10 +66,22 @@ def call(
     return replay.run(*arguments) or _forward(*arguments)
 
 
+def call_single(x: Tensor, operands: Operands, format: int) -> Tensor:
+    """`call` for one weight and its bias, with a shorter way for plain inference on the CPU."""
+    is_plain = x.is_cpu and not (_is_any_autocast_enabled() or _needs_torch(x) or needs_gradient(x, operands))
+    if is_plain and not is_exporting():
+        return _single(x, *operands, format)
+    return call(x, (*operands, None, None), (format,), (1.0,), 0)[0]
+
+
+def _needs_torch(x: Tensor) -> bool:
+    """No kernel serves float64, forward-mode derivatives or `torch.func`'s transforms."""
+    return x.dtype is torch.float64 or forward_ad._current_level >= 0 or _are_functorch_transforms_active()
+
+
 def _call_in_torch(
     x: Tensor, operands: Operands, formats: Sequence[int], lora_scales: Sequence[float], activation: int
 ) -> list[Tensor]:
-    """For what the kernels cannot serve: float64, forward-mode derivatives and `torch.func`'s transforms."""
     if not x.is_floating_point():
         raise ValueError(f"x must have a floating type, got {x.dtype}")
     dtype, x = x.dtype, x.double()

@@ -4,8 +4,9 @@ The native extension registers its own CPU implementations of these, with the sa
 """
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,6 +41,11 @@ def _forward(
         return [x.new_empty(shape) for shape in shapes]
     outputs = kernels.backend_for(x.device).forward(_as_matrix(x), projections, Activation(activation))
     return [_reshaped(y, shape) for y, shape in zip(outputs, shapes, strict=True)]
+
+
+def _single(x: Tensor, *arguments: Any) -> Tensor:
+    *operands, format = arguments
+    return _forward(x, (*operands, None, None), (format,), (1.0,), Activation.NONE)[0]
 
 
 def _backward(grads: Sequence[Tensor], operands: Operands, formats: Sequence[int]) -> Tensor:
@@ -82,8 +88,14 @@ def _reshaped(matrix: Tensor, shape: tuple[int, ...]) -> Tensor:
     return matrix if matrix.shape == shape else _unsafe_view(matrix, shape)
 
 
-_KERNEL_OPS = {
+_KERNEL_OPS: dict[str, tuple[str, Callable[..., object]]] = {
     "linear_forward": (LINEAR_SCHEMA, _forward),
+    # The same for one weight. torch takes longer to pass lists than a small layer takes to run.
+    "linear_single": (
+        "(Tensor x, Tensor qweight, Tensor scales, Tensor? qzeros, Tensor? table, Tensor? columns, "
+        "Tensor? bias, int format) -> Tensor",
+        _single,
+    ),
     "linear_backward": ("(Tensor[] grads, Tensor?[] operands, int[] formats) -> Tensor", _backward),
     "dequantize": ("(Tensor?[] operands, int format, ScalarType dtype) -> Tensor", _dequantize),
 }

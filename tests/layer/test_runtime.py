@@ -55,6 +55,7 @@ def test_opcheck(device):
     weight, registered = layer.packed, torch.ops.quantlinear
     arguments = flatten([Projection(weight, layer.bias.detach())] * 2)
     torch.library.opcheck(registered.linear_forward, (x, *arguments, 1))
+    torch.library.opcheck(registered.linear_single, (x, *weight.operands, None, weight.format.code))
     torch.library.opcheck(registered.linear_backward, ([grad], list(weight.operands), [weight.format.code]))
     torch.library.opcheck(registered.dequantize, (list(weight.operands), weight.format.code, torch.float16))
     torch.library.opcheck(
