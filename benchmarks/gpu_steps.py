@@ -112,9 +112,11 @@ def _pytest(
         options = ["-k", rehearsed if session.dry_run else selected, f"--junitxml={report}", "-v", "-rs"]
         options += ["--tb=short", "--continue-on-collection-errors", "-p", "no:cacheprovider"]
         if workers and not session.dry_run and find_spec("xdist"):
-            options.append(f"-n{min(workers, os.cpu_count() or 1)}")
+            options += "-p", "xdist.plugin", f"-n{min(workers, os.cpu_count() or 1)}"
         command = [*under, sys.executable, "-m", "pytest", *paths.split(), *options]
-        status = subprocess.run(command, cwd=ROOT).returncode
+        # Other packages' plugins are slow to load, and one that is broken would stop every test.
+        variables = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        status = subprocess.run(command, cwd=ROOT, env=variables).returncode
         cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
     failed = [case.get("name") for case in cases if {"failure", "error"} & {child.tag for child in case}]
     skipped = sum(case.find("skipped") is not None for case in cases)

@@ -7,6 +7,7 @@ import platform
 import re
 from collections.abc import Mapping, Sequence
 from importlib import metadata
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -37,13 +38,16 @@ def environment(device: torch.device | str = "cpu") -> dict[str, object]:
     from quantlinear.kernels import cpu  # gpu.py loads this module before it has built the extension
 
     on_gpu = torch.device(device).type == "cuda"
-    installed = {distribution.name: distribution.version for distribution in metadata.distributions()}
+    # Of two releases on the path, the first is the one that runs.
+    installed = {
+        name: found.version for name in _PACKAGES for found in islice(metadata.distributions(name=name), 1)
+    }
     return {
         "date": datetime.date.today().isoformat(),
         "hardware": torch.cuda.get_device_name(device) if on_gpu else cpu_name(),
         "cpu_path": (cpu.paths() or ["none"])[0],
         "threads": torch.get_num_threads(),
-        "versions": " ".join(f"{name}={installed[name]}" for name in _PACKAGES if name in installed),
+        "versions": " ".join(f"{name}={installed[name]}" for name in installed),
     }
 
 
