@@ -87,7 +87,7 @@ def export(
     if not report.survived:
         warnings.warn(
             f"rounding to {report.written_as} left an error of {report.relative_error:.0%} of the adapter's "
-            'update. To keep all of it, export with format="dense" in float32, or leave the adapter unmerged.',
+            'update. To keep it, export with format="dense" in float32, or leave the adapter unmerged.',
             stacklevel=2,
         )
     return report
