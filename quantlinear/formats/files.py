@@ -96,7 +96,8 @@ def _open_safetensors(path: Path) -> dict[str, StoredTensor]:
 def _read_part(path: Path, start: int, part: Any, index: Any) -> Tensor:
     """The library reads a whole tensor for any slice. A block of a matrix needs only its own bytes."""
     shape, dtype = part.get_shape(), SAFETENSORS_DTYPES[part.get_dtype()]
-    cuts = index if isinstance(index, tuple) else (index, slice(None))
+    cuts = index if isinstance(index, tuple) else (index,)
+    cuts += (slice(None),) * (len(shape) - len(cuts))
     if not (len(shape) == len(cuts) == 2 and all(isinstance(c, slice) and c.step is None for c in cuts)):
         return part[index]
     rows, columns = (range(size)[cut] for size, cut in zip(shape, cuts, strict=True))
