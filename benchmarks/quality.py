@@ -110,7 +110,9 @@ def main():
                 with new_folder(folder) as staged:
                     facts = make(staged, method, config, ids, arguments)
                     seconds = None if arguments.untimed else round(facts["seconds"], 1)
-                    write_json(staged / "run.json", {**facts, "seconds": seconds})
+                    write_json(
+                        staged / "run.json", {**facts, "seconds": seconds, "threads": torch.get_num_threads()}
+                    )
             row = {**setting, "contender": name, **json.loads((folder / "run.json").read_text())}
             print(row, flush=True)
             for text_name, text in texts.items():

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.models import tiny_model, tiny_tokenizer
+
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
 
@@ -22,6 +24,19 @@ def test_linear(tmp_path):
     options = f"--shapes 256x128 --tokens 1 5 --rounds 2 --cold-mb 1 --contenders {' '.join(names)}"
     rows = run("linear.py", options, tmp_path)
     assert [(row["tokens"], row["contender"]) for row in rows] == [(m, name) for m in "15" for name in names]
+
+
+def test_quality(tmp_path):
+    tiny_model().save_pretrained(tmp_path / "model")
+    tiny_tokenizer().save_pretrained(tmp_path / "model")
+    (text := tmp_path / "text.txt").write_text(" ".join(map(str, range(600))))
+    options = f"--model {tmp_path / 'model'} --calibration {text} --texts {text} --length 64"
+    rows = run(
+        "quality.py",
+        f"{options} --calibration-windows 16 --contenders no-data:int4-g32 calibrated:int4-g32",
+        tmp_path,
+    )
+    assert float(rows[0]["kl"]) > float(rows[1]["kl"]) > 0
 
 
 def test_call_cost(tmp_path):
