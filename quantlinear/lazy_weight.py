@@ -63,7 +63,7 @@ class LazyWeight(Tensor):
 
         # A write to a view would vanish with the temporary behind it, so views are read-only too.
         def guarded(view: Tensor) -> Tensor:
-            aliases = torch._C._is_alias_of(view, dense_args[0])
+            aliases = torch._C._is_alias_of(view, dense_args[0])  # type: ignore[attr-defined]
             return args[0]._like(view, lambda: view) if aliases else view
 
         return tree_map_only(Tensor, guarded, result)
