@@ -40,13 +40,17 @@ struct Decode {
   static constexpr int kLowestBit = kOperand == kRaw && kType == kFloat16 ? 4 : 0;
   static constexpr int kWindow = kBits == 2 ? 6 : kOperand != kRaw && kType == kFloat16 ? 8 : 4;
   static constexpr bool kOnePower = kWindow == kBits;
+  // Better still is no power. Float16's subnormals allow that where all codes land on the same bits.
+  static constexpr bool kSubnormal = kOnePower && kSumsX && kType == kFloat16;
+  // Bfloat16 holds a float16 scale only as a sum of two, and a weight must be rounded once.
+  static constexpr bool kSplitScale = kOperand == kScaled && kType == kBFloat16 && !kTable;
 
   static constexpr QL_DEVICE int bit_of(int pair) {
     return kLowestBit + (kBits * pair - kLowestBit + kWindow) % kWindow;
   }
 
   static constexpr QL_DEVICE u32 power_of(int pair) {
-    return kOnes + ((kMantissa - bit_of(pair)) << kMantissa) * kBothHalves;
+    return kSubnormal ? 0 : kOnes + ((kMantissa - bit_of(pair)) << kMantissa) * kBothHalves;
   }
 
   // The order in which pairs go to the tensor cores, two at a time. At 2 bits it is 0 1, 3 4, 6 7, 2 5, so
@@ -55,16 +59,26 @@ struct Decode {
     return kBits == 4 ? index : 0x52764310 >> 4 * index & 15;
   }
 
-  static QL_DEVICE u32 code_plus_power(u32 word, int pair) {
+  static constexpr QL_DEVICE u32 mask_of(int pair) {
+    return (((1 << kBits) - 1) << bit_of(pair)) * kBothHalves;
+  }
+
+  // What a code of 0 reads as. Where these are summed apart anyway, odd lanes flip the sign and the code's
+  // bits, which gives code - (power + 3). The powers then cancel inside each instruction, even if x has one
+  // sign.
+  static QL_DEVICE u32 origin_of(int pair, int lane) {
+    return power_of(pair) ^ (kSumsX && !kOnePower && lane % 2 ? kSigns | mask_of(pair) : 0);
+  }
+
+  static QL_DEVICE u32 code_plus(u32 origin, u32 word, int pair) {
     const int shift = kBits * pair - bit_of(pair);
-    const u32 mask = (((1 << kBits) - 1) << bit_of(pair)) * kBothHalves;
-    return mask_and_set(shift < 0 ? word << -shift : word >> shift, mask, power_of(pair));
+    return mask_and_flip(shift < 0 ? word << -shift : word >> shift, mask_of(pair), origin);
   }
 
   // Every step is exact: both terms are small integers.
   static QL_DEVICE u32 code_minus_zero(u32 word, int pair, u32 zeros) {
     return fma_pair<kType>(fma_pair<kType>(zeros, kOnes, power_of(pair)), kOnes | kSigns,
-                           code_plus_power(word, pair));
+                           code_plus(power_of(pair), word, pair));
   }
 
   // The dot product picks the byte, scales it to an entry and adds the lane's address, all in one
@@ -75,20 +89,21 @@ struct Decode {
 
   // One row's statistics as the operand's low and high halves need them. Only 2-bit words span two groups.
   struct Row {
-    u32 scales, remainders, zeros;
+    u32 scales, remainders, zeros, scale_tails;
   };
 
-  static QL_DEVICE u32 weights(u32 word, int pair, const Row& row, u32 lane_table) {
+  static QL_DEVICE u32 weights(u32 word, int pair, const Row& row, u32 origin, u32 lane_table) {
     u32 levels;
     if constexpr (kTable) {
       levels = look_up(word, pair, lane_table);
     } else if constexpr (kOperand == kRaw) {
-      levels = code_plus_power(word, pair);
+      levels = code_plus(kOnePower ? power_of(pair) : origin, word, pair);
     } else {
       levels = code_minus_zero(word, pair, row.zeros);
     }
-    return kOperand == kScaled ? fma_pair<kType>(levels, row.scales, kTable ? kSigns : row.remainders)
-                               : levels;
+    if constexpr (kOperand != kScaled) return levels;
+    const u32 rest = kSplitScale ? fma_pair<kType>(levels, row.scale_tails, row.remainders) : row.remainders;
+    return fma_pair<kType>(levels, row.scales, kTable ? kSigns : rest);
   }
 
   // The activations that meet `weights(word, pair)`, out of the word's 2 * kPairs in their natural order.
@@ -102,7 +117,7 @@ struct Decode {
   // The one form that the inner loop reads, however the statistics were stored:
   //   kRaw       float32 scale                          float32 offset
   //   kCentered  float32 scale                          the zero point, twice
-  //   kScaled    scale and remainder, times `factor`    the zero point, twice
+  //   kScaled    scale and remainder, times `factor`    the zero point, and it again or the scale's tail
   // `factor` undoes a table's gain, and brings scaled weights into float16's range.
   static QL_DEVICE void encode(u32& first, u32& second, Statistics s, float factor) {
     if constexpr (kOperand == kScaled) {
@@ -111,10 +126,12 @@ struct Decode {
       const float steps = fminf(fmaxf(rintf(__fdividef(s.offset, s.scale)), 0), 1 << kBits);
       const float zero = s.zero + steps;
       first = round_pair<kType>(s.scale * factor, fmaf(s.scale, steps, -s.offset) * factor);
-      second = round_pair<kType>(zero, zero);
+      second = round_pair<kType>(zero, kSplitScale ? s.scale - widen(first & 0xffff, kType) : zero);
     } else {
-      first = __float_as_uint(kTable ? s.scale * factor : s.scale);
-      const float power = kOnePower ? 1 << (kMantissa - kLowestBit) : 0;
+      first = __float_as_uint(kTable       ? s.scale * factor
+                              : kSubnormal ? s.scale * (1 << (24 - kLowestBit))
+                                           : s.scale);
+      const float power = kOnePower && !kSubnormal ? 1 << (kMantissa - kLowestBit) : 0;
       second = kOperand == kRaw ? __float_as_uint(fmaf(s.scale, s.zero + power, s.offset))
                                 : round_pair<kType>(s.zero, s.zero);
     }

@@ -376,9 +376,10 @@ class MatmulWarp {
       for (int j = 0; j < 4; ++j) {
         if constexpr (kLast) {
           rows[j] = {join_halves<0>(scales[0][j], scales[1][j]), join_halves<1>(scales[0][j], scales[1][j]),
-                     join_halves<0>(zeros[0][j], zeros[1][j])};
+                     join_halves<0>(zeros[0][j], zeros[1][j]), join_halves<1>(zeros[0][j], zeros[1][j])};
         } else {
-          rows[j] = {repeat_half<0>(scales[0][j]), repeat_half<1>(scales[0][j]), zeros[0][j]};
+          rows[j] = {repeat_half<0>(scales[0][j]), repeat_half<1>(scales[0][j]),
+                     D::kSplitScale ? repeat_half<0>(zeros[0][j]) : zeros[0][j], repeat_half<1>(zeros[0][j])};
         }
       }
     }
@@ -391,11 +392,11 @@ class MatmulWarp {
     for (int tile = 0; tile < kTiles; ++tile) {
       s.x[tile] = pinned(x_piece + min(8 * tile + r, tokens - 1) * kTokenBytes + 4 * D::kPairs * t);
     }
-    // A tile with ones in its upper rows and the operands' powers of two in its lower gives both sums of x
+    // A tile with ones in its upper rows and the operands' origins in its lower gives both sums of x
     // that the raw form must take off.
 #pragma unroll
     for (int i = 0; i < D::kSumsX * D::kPairs; ++i) {
-      const u32 value = i % 2 ? D::power_of(D::pair_at(6 * (i / 4) + i / 2 % 2)) : D::kOnes;
+      const u32 value = i % 2 ? D::origin_of(D::pair_at(6 * (i / 4) + i / 2 % 2), lane) : D::kOnes;
       s.summers[i / 4][i % 4] = pinned(value, i);
     }
     return s;
@@ -408,9 +409,11 @@ class MatmulWarp {
     load_matrices(words, (sources.codes + slot.codes) ^ 16 * unit);
 #pragma unroll
     for (int i = 0; i < D::kPairs; ++i) {
+      const u32 origin = sources.summers[i / 6][1 + 2 * (i % 2)];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        a[i / 2][j / 2][2 * (i % 2) + j % 2] = D::weights(words[j], D::pair_at(i), rows[j], table + 4 * lane);
+        a[i / 2][j / 2][2 * (i % 2) + j % 2] =
+            D::weights(words[j], D::pair_at(i), rows[j], origin, table + 4 * lane);
       }
     }
 #pragma unroll

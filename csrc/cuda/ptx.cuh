@@ -99,10 +99,10 @@ QL_DEVICE void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
 #undef QL_MMA
 }
 
-// (value & mask) | bits in one instruction, where the compiler would spend two on two constants.
-QL_DEVICE u32 mask_and_set(u32 value, u32 mask, u32 bits) {
+// (value & mask) ^ bits in one instruction, where the compiler would spend two on two constants.
+QL_DEVICE u32 mask_and_flip(u32 value, u32 mask, u32 bits) {
   u32 result;
-  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
   return result;
 }
 

@@ -51,6 +51,20 @@ def test_inputs_of_one_sign_against_weights_of_zero_mean(target, bits, group_siz
 
 
 @HALVES
+@pytest.mark.parametrize("group_size", [128, 256, 512, 14336])
+@pytest.mark.parametrize("bits", [2, 4])
+def test_inputs_of_one_sign_against_groups_of_one_outlier(target, bits, group_size, dtype):
+    """All other codes equal the zero point, so whatever the kernel fails to cancel adds up along the row."""
+    zero = (1 << bits - 1) - 1
+    codes, groups = torch.full((64, 14336), zero), (64, 14336 // group_size)
+    codes[:, 5::group_size] += (2 * torch.randint(2, groups, generator=generator(0)) - 1) * zero
+    statistics = {"scales": torch.full(groups, 0.01).half(), "zero_points": torch.full(groups, zero)}
+    weight = from_codes(codes, bits=bits, group_size=group_size, **statistics)
+    x = torch.rand(4, 14336, generator=generator(1)).to(dtype)
+    assert_matches(target.run(x, [Projection(weight)])[0], x.double() @ weight.dequantize(torch.float64).T)
+
+
+@HALVES
 @pytest.mark.parametrize(("group_size", "rows"), [(16, 1), (32, 17), (128, 1), (128, 17)])
 def test_inputs_of_one_sign_against_float_offsets(target, group_size, rows, dtype):
     codes = torch.randint(16, (256, 1024), generator=generator(0))
@@ -104,7 +118,7 @@ def test_an_identity_input_returns_the_weights(target, bits, group_size, dtype):
     levels = 1 << bits
     rows = torch.arange(levels * (levels + 1))[:, None]
     codes, zero_points = (rows + torch.arange(128)) % levels, (rows // levels).expand(-1, 128 // group_size)
-    scales = torch.full(zero_points.shape, 0.0390625, dtype=torch.float16)
+    scales = torch.full(zero_points.shape, 0.0391, dtype=torch.float16)
     weight = from_codes(codes, scales, bits=bits, group_size=group_size, zero_points=zero_points)
     for count in (8, 16, 64):
         (y,) = target.run(torch.eye(128, dtype=dtype)[:count], [Projection(weight)])

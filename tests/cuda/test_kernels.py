@@ -20,6 +20,7 @@ MATMUL_RECIPES = (
     Recipe(2, 64, "offset", act_order=True),
     Recipe(2, 256, "coded", scale_dtype=torch.bfloat16),
     Recipe(2, 192),
+    Recipe(2, -1),
     Recipe(4, 128, "fp4"),
     Recipe(4, 32, "nf4", act_order=True, scale_dtype=torch.float32),
 )
@@ -28,7 +29,7 @@ MATMUL_RECIPES = (
 @pytest.mark.parametrize("variant", variants.ALL_MATMULS, ids=lambda variant: str(variant.kernel))
 def test_every_variant_is_exact_in_every_order(emulated, variant):
     """Small integers and scales that are powers of two make every sum exact, so any fault shows."""
-    group_size = 8 if variant.operand == "scaled" else variant.fold
+    group_size = {"scaled": 8, "centered": 320, "raw": variant.fold}[variant.operand]
     recipe = Recipe(variant.bits, group_size, "fp4" if variant.table else "zero_point")
     weight, _ = random_weight(recipe, 40, 2624)
     scales = 2.0 ** (random_input(*weight.scales.shape).sign() - 5) * (3 if variant.table else 1)

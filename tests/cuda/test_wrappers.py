@@ -25,7 +25,14 @@ OUTPUTS = {
         "store_shared": 4,
         "load_shared": 1,
     },
-    **{"mask_and_set": 1, "dot_bytes": 1, "join_halves": 2, "repeat_half": 2, "fma_pair": 1, "round_pair": 1},
+    **{
+        "mask_and_flip": 1,
+        "dot_bytes": 1,
+        "join_halves": 2,
+        "repeat_half": 2,
+        "fma_pair": 1,
+        "round_pair": 1,
+    },
     **{"widen_float16": 1, "shuffle": 1},
 }
 

@@ -213,9 +213,9 @@ void join_warp(void (*instruction)(Thread*), void* result, const u32* a, const u
 float from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
 
 // Published measurements of tensor cores: terms are aligned to the largest and cut off about 24 bits below
-// it, and the sum is cut off too.
-float truncated_sum(const double (&terms)[17]) {
-  double largest = 0, sum = 0;
+// it, and the sum is cut off too. A subnormal factor counts with the smallest normal exponent.
+float truncated_sum(const double (&terms)[17], double largest) {
+  double sum = 0;
   for (double term : terms) largest = std::max(largest, std::abs(term)), sum += term;
   if (!std::isfinite(sum) || largest == 0) return sum;
   const double step = __builtin_bit_cast(double, __builtin_bit_cast(uint64_t, largest) >> 52 << 52) * 0x1p-24;
@@ -241,10 +241,12 @@ void multiply(Thread* lanes) {
   for (int lane = 0; lane < 32; ++lane) {
     float* c = static_cast<float*>(lanes[lane].result);
     for (int i = 0; i < 4; ++i) {
-      double terms[17];
-      for (int k = 0; k < 16; ++k) terms[k] = a[lane / 4 + 8 * (i / 2)][k] * b[2 * (lane % 4) + i % 2][k];
+      const double *row = a[lane / 4 + 8 * (i / 2)], *column = b[2 * (lane % 4) + i % 2];
+      double terms[17], floor = 0;
+      for (int k = 0; k < 16; ++k) terms[k] = row[k] * column[k];
+      for (int k = 0; k < 16 && !kBFloat16; ++k) floor = std::max(floor, 0x1p-14 * std::abs(column[k]));
       terms[16] = c[i];
-      c[i] = truncated_sum(terms);
+      c[i] = truncated_sum(terms, floor);
     }
   }
 }

@@ -71,7 +71,7 @@ void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
   emulator::mma(kType == kBFloat16, c, a, b);
 }
 
-inline u32 mask_and_set(u32 value, u32 mask, u32 bits) { return (value & mask) | bits; }
+inline u32 mask_and_flip(u32 value, u32 mask, u32 bits) { return (value & mask) ^ bits; }
 
 inline u32 dot_bytes(u32 a, u32 b, u32 sum) {
   for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 255) * (b >> shift & 255);

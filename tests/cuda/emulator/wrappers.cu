@@ -51,7 +51,7 @@ __global__ void wrappers(const __grid_constant__ Wrappers call) {
   put_four(v);
   put(load_shared(base + 4 * other));
 
-  put(mask_and_set(in[10], in[11], in[12]));
+  put(mask_and_flip(in[10], in[11], in[12]));
   put(dot_bytes(in[10], in[11], in[12]));
   put(join_halves<0>(in[10], in[11]));
   put(join_halves<1>(in[10], in[11]));
