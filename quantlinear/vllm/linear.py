@@ -39,6 +39,8 @@ class PackedLinearMethod(LinearMethodBase):
 
     def create_weights(self, layer: Any, *sizes: Any, **options: Any) -> None:
         """Empty stand-ins, through which vLLM's loader hands over the checkpoint's tensors."""
+        if layer.tp_size > 1:
+            raise ValueError("quantlinear has not been checked on several of vLLM's ranks: use one rank")
         self.engine_settings = get_current_vllm_config().additional_config
         self.device = torch.empty(0).device
         for parts in self.sources.values():

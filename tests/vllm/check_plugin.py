@@ -91,9 +91,7 @@ def test_greedy_tokens(serve, model_type, recipe):
     assert_same_tokens(serve(model), model)
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"enforce_eager": False}, {"tensor_parallel_size": 2}], ids=["eager", "compiled", "ranks"]
-)
+@pytest.mark.parametrize("options", [{}, {"enforce_eager": False}], ids=["eager", "compiled"])
 def test_a_mixture_of_formats(serve, options):
     model = mixture()
     assert_same_tokens(serve(model, **options), model)
