@@ -1,8 +1,9 @@
 """Keep the frozen base out of what DDP and FSDP2 send: gloo and NCCL have no int16, which holds scales."""
 
-import os
 from typing import Any
 
+import torch
+from accelerate.utils import is_torch_version, parse_flag_from_env
 from torch import Tensor, nn
 
 from quantlinear.layer import QuantLinear
@@ -12,13 +13,20 @@ def prepare_for_ranks(model: nn.Module) -> None:
     """Every rank has loaded the same base, and only the adapter changes."""
     if "_ddp_params_and_buffers_to_ignore" not in vars(model):
         model.register_state_dict_post_hook(_leave_out_sharded)
+        model.register_load_state_dict_pre_hook(_skip_left_out)
         model.register_load_state_dict_post_hook(_miss_no_sharded)
     vars(model)["_ddp_params_and_buffers_to_ignore"] = _packed_keys(model)
 
 
 def check_launch() -> None:
-    flags = (os.environ.get(name, "") for name in ("ACCELERATE_USE_FSDP", "FSDP_CPU_RAM_EFFICIENT_LOADING"))
-    if all(flag.lower() in ("true", "1") for flag in flags):
+    """Refuse the settings of `accelerate launch` that would fail later, with no word of the cause."""
+    if not parse_flag_from_env("ACCELERATE_USE_FSDP"):
+        return
+    if is_torch_version("<", "2.12"):
+        raise ValueError(
+            "FSDP needs torch 2.13 or later to shard packed layers: upgrade, or use DDP or ZeRO-2"
+        )
+    if parse_flag_from_env("FSDP_CPU_RAM_EFFICIENT_LOADING"):
         raise ValueError(
             "FSDP's cpu_ram_efficient_loading cannot broadcast packed layers: set it to false, "
             "and each rank loads the packed model itself"
@@ -43,9 +51,18 @@ def _packed_keys(model: nn.Module, sharded_only: bool = False) -> list[str]:
 
 
 def _leave_out_sharded(model: nn.Module, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
-    """Trainer gathers the whole state dict on one rank for each checkpoint, and keeps only the adapter."""
+    """Trainer gathers the whole state dict on one rank to save the adapter. torch needs the keys to stay."""
     for key in _state_keys(model):
-        state.pop(prefix + key, None)
+        state[prefix + key] = torch.empty(0)
+
+
+def _skip_left_out(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """To resume, torch fills up the adapter's state with the model's own tensors."""
+    left_out = _state_keys(model)
+    own = {*model.parameters(), *model.buffers()} if left_out else ()
+    for key, tensor in list(state.items()):
+        if _unwrapped(key.removeprefix(prefix)) in left_out and (tensor in own or not tensor.numel()):
+            del state[key]
 
 
 def _miss_no_sharded(model: nn.Module, result: Any) -> None:

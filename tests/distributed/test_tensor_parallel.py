@@ -104,13 +104,13 @@ def check_quantizing_on_load(folder):
 
 
 def check_each_rank_holds_and_reads_its_share(folder):
-    sizes = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128, "vocab_size": 512}
+    sizes = {"hidden_size": 512, "intermediate_size": 4096, "head_dim": 128, "vocab_size": 512}
     for recipe in (Recipe(4, 128), Recipe(4, 128, act_order=True)):
         whole = model_of(recipe, **sizes)
         checkpoint = saved(folder, whole)
         before = bytes_read()
         model = sharded(checkpoint)
-        # Every rank also checks all the scales.
+        # Every rank also reads the headers, and checks all the scales.
         read = (bytes_read() - before) / (checkpoint / "model.safetensors").stat().st_size
         assert read < 0.58, read
         assert held_bytes(model) < 0.51 * held_bytes(whole)
