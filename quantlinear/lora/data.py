@@ -16,7 +16,7 @@ IGNORED = -100  # the label that transformers leaves out of the loss
 def read_documents(path: Path, tokenizer: Any, verbatim: bool = False) -> list[Tensor]:
     """The token ids of each record, or of a plain text file as a whole. Blank lines are passed over.
 
-    `verbatim` takes plain text as it is, with its blank lines and no end token, as a measurement needs it.
+    `verbatim` takes plain text as it is, with its inner blank lines and no end token, as a measurement needs it.
     """
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -29,7 +29,7 @@ def read_documents(path: Path, tokenizer: Any, verbatim: bool = False) -> list[T
         raise ValueError(f"{path} holds no text")
     if path.suffix.lower() not in JSON_LINES:
         if verbatim:
-            return [_checked(tokenizer(text, verbose=False).input_ids)]
+            return [_checked(tokenizer(text.rstrip(), verbose=False).input_ids)]
         return [_encode_text("\n".join(lines.values()), tokenizer)]
     documents = []
     for number, line in lines.items():

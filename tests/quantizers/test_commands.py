@@ -134,10 +134,10 @@ def test_perplexity_and_kl_follow_their_definitions(run):
 
 
 def test_a_file_scores_the_same_however_it_was_saved(run, tmp_path):
-    (tmp_path / "windows.txt").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
+    (tmp_path / "windows.txt").write_bytes(f"{TEXT}\n\n".replace("\n", "\r\n").encode("utf-8-sig"))
     clean = run("perplexity float text.txt").out
     assert run("perplexity float windows.txt").out == clean
-    tokens = len(tiny_tokenizer()(TEXT).input_ids)
+    tokens = len(tiny_tokenizer()(TEXT.rstrip()).input_ids)
     assert f"over {tokens - math.ceil(tokens / 128)} tokens" in clean
     (tmp_path / "records.jsonl").write_text(2 * (json.dumps({"text": "abc"}) + "\n"))
     assert "over 7 tokens" in run("perplexity float records.jsonl").out
