@@ -71,6 +71,7 @@ def train(base, folder, resume=None, **options):
         per_device_train_batch_size=4 // ranks,
         gradient_accumulation_steps=2,
         optim="sgd",
+        optim_args="momentum=0.5",  # torch cannot resume a sharded optimizer that has no state
         learning_rate=0.5,
         max_grad_norm=100.0,
         use_cpu=not (ranks > 1 and (ON_GPUS or "deepspeed" in options)),
