@@ -14,9 +14,9 @@ static_assert(kNoGate == int(Activation::kNone) && kSilu == int(Activation::kSil
 
 // A table's levels are rounded to 16 bits, and their mean error adds up over a row whose inputs have one
 // sign: at K = 4096, to five times the promised bound. So levels are multiplied by a gain first, and scales
-// divided by it. These gains make FP4 exact, and cancel NF4's mean error for both Gaussian weights and
-// uniform codes.
-constexpr float kTableGains[3][2] = {{1, 1}, {1.3885955810546875f, 1.1878662109375f}, {1.5f, 1.5f}};
+// divided by it. These gains make FP4 exact, and cancel NF4's mean error for weights from uniform to
+// heavy-tailed.
+constexpr float kTableGains[3][2] = {{1, 1}, {1.3885955810546875f, 1.2874603271484375f}, {1.5f, 1.5f}};
 
 // A block of `dequantize` takes this much of a row: the most that needs no opting in if it must reorder it.
 constexpr int64_t kOrderedWindow = 8192, kReorderedWindowBytes = 48 << 10;

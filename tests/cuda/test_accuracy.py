@@ -7,7 +7,7 @@ import quantlinear as ql
 from quantlinear.kernels import Projection
 from quantlinear.kernels.cuda import variants
 from quantlinear.kernels.cuda.plan import Config
-from quantlinear.weight import from_codes
+from quantlinear.weight import TABLES, from_codes
 from tests.cuda.cases import case, check
 from tests.oracle import Recipe, assert_matches, generator, random_input, random_weight
 
@@ -61,6 +61,26 @@ def test_inputs_of_one_sign_against_groups_of_one_outlier(target, bits, group_si
     statistics = {"scales": torch.full(groups, 0.01).half(), "zero_points": torch.full(groups, zero)}
     weight = from_codes(codes, bits=bits, group_size=group_size, **statistics)
     x = torch.rand(4, 14336, generator=generator(1)).to(dtype)
+    assert_matches(target.run(x, [Projection(weight)])[0], x.double() @ weight.dequantize(torch.float64).T)
+
+
+@HALVES
+@pytest.mark.parametrize(
+    ("tails", "group_size", "inputs"),
+    [("student", 64, 14336), ("student", 32, 14336), ("laplace", 64, 14336), ("normal", 128, 28672)],
+)
+def test_inputs_of_one_sign_against_nf4_of_any_histogram(target, tails, group_size, inputs, dtype):
+    """Long rows add up the levels' mean rounding error, which depends on how often each level occurs."""
+    values = random_input(256, inputs, seed=2)
+    if tails == "student":
+        values /= random_input(5, 256, inputs, seed=3).square().mean(0).sqrt()
+    elif tails == "laplace":
+        values = values.sign() * torch.empty_like(values).exponential_(generator=generator(3))
+    groups = 0.02 * values.view(256, -1, group_size)
+    scales, levels = groups.abs().amax(2), torch.tensor(TABLES["nf4"])
+    codes = torch.bucketize(groups / scales[..., None], (levels[1:] + levels[:-1]) / 2).flatten(1)
+    weight = from_codes(codes, scales, bits=4, group_size=group_size, codebook="nf4")
+    x = random_input(1, inputs).abs().to(dtype)
     assert_matches(target.run(x, [Projection(weight)])[0], x.double() @ weight.dequantize(torch.float64).T)
 
 
