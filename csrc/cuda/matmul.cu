@@ -254,8 +254,8 @@ class MatmulWarp {
     load_statistics(statistics, weight, {row_of(0), row_of(1), row_of(2), row_of(3)}, position);
   }
 
-  // Scales stored in a wider type may lie outside float16, so such weights are counted in a power of two that
-  // brings each row's largest statistic to about 256. Returns the four rows' exponents, a byte each.
+  // Weights may lie outside float16 even where their scales do not, so they are counted in a power of two
+  // that brings each row's largest statistic to about 256. Returns the four rows' exponents, a byte each.
   QL_DEVICE u32 choose_units(int stages) const {
     float peaks[4] = {1e-30f, 1e-30f, 1e-30f, 1e-30f};
 #pragma unroll 1
@@ -521,7 +521,7 @@ class MatmulWarp {
     const Sources sources = plan_sources();
     Sums totals;
     if constexpr (kTable) build_table();
-    const u32 units = kHasUnit && weight.scale_type != kFloat16 ? choose_units(block_stages) : 0x7f7f7f7f;
+    const u32 units = kHasUnit ? choose_units(block_stages) : 0;
     if constexpr (!kHasUnit) add_bias_and_lora(totals);
 
     const u32 codes_ring_bytes = schedule.stages * codes_stage_bytes;

@@ -108,6 +108,16 @@ def test_values_at_the_edges_of_float16(target, recipe, rows, input_size, weight
     assert_matches(target.run(x, [Projection(weight)])[0], x.double() @ weight.dequantize(torch.float64).T)
 
 
+@pytest.mark.parametrize(("bits", "codebook"), [(4, "nf4"), (4, "fp4"), (4, "int"), (2, "int")])
+@pytest.mark.parametrize(("input_size", "scale_size"), [(1e3, 1e-5), (1e3, 2e-6), (1e-3, 1e4), (1e-3, 4e4)])
+def test_float16_scales_whose_weights_leave_float16(target, bits, codebook, input_size, scale_size):
+    codes = torch.randint(1 << bits, (256, 256), generator=generator(0))
+    scales = ((0.5 + torch.rand(256, 8, generator=generator(2))) * scale_size).half()
+    weight = from_codes(codes, scales, bits=bits, group_size=32, codebook=codebook)
+    x = (random_input(1, 256) * input_size).half()
+    assert_matches(target.run(x, [Projection(weight)])[0], x.double() @ weight.dequantize(torch.float64).T)
+
+
 @FORMS
 @pytest.mark.parametrize("bad", [float("nan"), float("inf")])
 def test_a_bad_value_shows_in_its_row_alone(target, recipe, rows, bad):
