@@ -90,8 +90,26 @@ def version() -> str:
     return f"{major.value}.{minor.value}"
 
 
+@cache
+def supported_architectures() -> tuple[int, ...]:
+    count = ctypes.c_int()
+    _call("GetNumSupportedArchs", ctypes.byref(count))
+    architectures = (ctypes.c_int * count.value)()
+    _call("GetSupportedArchs", architectures)
+    return tuple(architectures)
+
+
+def architecture(capability: int) -> int:
+    """What to compile for. A GPU may be newer than NVRTC, and runs code for earlier minor versions.
+
+    Where there is none, NVRTC gets the GPU's own, and refuses it by name.
+    """
+    usable = (known for known in supported_architectures() if capability // 10 * 10 <= known <= capability)
+    return max(usable, default=capability)
+
+
 def _options(capability: int) -> list[str]:
-    return [f"--gpu-architecture=sm_{capability}", "--std=c++17"]
+    return [f"--gpu-architecture=sm_{architecture(capability)}", "--std=c++17"]
 
 
 def _digest(body: bytes) -> bytes:
