@@ -21,7 +21,7 @@ constexpr int kPrepareRanks = 4;   // and the most rows of LoRA's A
 constexpr int kGatherPositions = 4 * kPrepareThreads;
 constexpr int kPrepareSharedBytes = kPrepareThreads / 32 * kPrepareTokens * kPrepareRanks * 4;
 constexpr int kFinishThreads = 128;
-constexpr int kDequantizeThreads = 256;
+constexpr int kDequantizeThreads = 128;
 
 // A contiguous matrix, or null. It is aligned to its elements only.
 struct Floats {
@@ -115,7 +115,7 @@ struct Finish {
 struct Dequantize {
   Packed weight;
   char* dense;
-  int window;  // columns that a block puts in order at a time, for a weight with `columns`
+  int window;  // columns of one block, which fill its shared memory
 };
 
 }  // namespace ql::cuda

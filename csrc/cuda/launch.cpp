@@ -19,7 +19,7 @@ static_assert(kNoGate == int(Activation::kNone) && kSilu == int(Activation::kSil
 constexpr float kTableGains[3][2] = {{1, 1}, {1.3885955810546875f, 1.2874603271484375f}, {1.5f, 1.5f}};
 
 // A block of `dequantize` takes this much of a row: the most that needs no opting in if it must reorder it.
-constexpr int64_t kOrderedWindow = 8192, kReorderedWindowBytes = 48 << 10;
+constexpr int64_t kOrderedWindow = 32 * kDequantizeThreads, kReorderedWindowBytes = 48 << 10;
 
 Floats floats(const Matrix& matrix) { return {matrix.data, Type(matrix.dtype)}; }
 
@@ -179,7 +179,7 @@ void launch_dequantize(const Kernel& kernel, const Weight& weight, const Matrix&
                                int(round_up(ceil_div(weight.in_features, windows), 256))};
   Queue(kernel, stream, false)
       .launch(kernel, {weight.out_features, ceil_div(weight.in_features, argument.window)},
-              {kDequantizeThreads}, weight.columns ? argument.window * size : 0, &argument);
+              {kDequantizeThreads}, argument.window * size, &argument);
 }
 
 }  // namespace ql::cuda

@@ -48,15 +48,16 @@ QL_DEVICE void find_columns(int (&positions)[kCount], const int* columns, int wi
     positions[i] = positions[i] < width && u32(found[i]) < u32(inputs) ? found[i] : -1;
 }
 
-// weight = scale * (level - zero) - offset
 struct Statistics {
   float scale, zero, offset;
+
+  // With the roundings of the format's definition.
+  QL_DEVICE float weight(float level) const { return __fmul_rn(level - zero, scale) - offset; }
 };
 
 template <int kCount>
-QL_DEVICE void load_statistics(Statistics (&result)[kCount], const Packed& w, const int (&rows)[kCount],
-                               int position) {
-  const int group = min(int(u32(position) / u32(w.group_size)), w.groups - 1);
+QL_DEVICE void load_group(Statistics (&result)[kCount], const Packed& w, const int (&rows)[kCount],
+                          int group) {
   const u8* scale_bytes = reinterpret_cast<const u8*>(w.scales);
   const u8* zero_bytes = reinterpret_cast<const u8*>(w.zeros);
   i64 indices[kCount];
@@ -97,6 +98,13 @@ QL_DEVICE void load_statistics(Statistics (&result)[kCount], const Packed& w, co
     result[i] = w.offsets == kFloatOffset ? Statistics{scales[i], 0, widen(zeros[i], w.scale_type)}
                                           : Statistics{scales[i], float(zeros[i]), 0};
   }
+}
+
+// Positions past the end get the last group's.
+template <int kCount>
+QL_DEVICE void load_statistics(Statistics (&result)[kCount], const Packed& w, const int (&rows)[kCount],
+                               int position) {
+  load_group(result, w, rows, min(int(u32(position) / u32(w.group_size)), w.groups - 1));
 }
 
 }  // namespace ql::cuda

@@ -60,6 +60,15 @@ def test_decoding_has_no_bank_conflicts(emulated, dtype, recipe, rows):
     assert len(lost) >= 7 and not any(lost.values()), lost
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_dequantizing_in_order_has_no_bank_conflicts(emulated, dtype):
+    weight, _ = random_weight(Recipe(4, 32), 1, 4096)
+    with emulator.configured(count_conflicts=True):
+        emulated.backend().dequantize(weight, dtype)
+        lost = emulator.conflicts()
+    assert len(lost) == 2 and not any(lost.values()), lost
+
+
 def test_the_counter_sees_the_conflicts_of_a_random_scatter(emulated):
     weight, _ = random_weight(Recipe(4, 32, act_order=True), 1, 4096)
     with emulator.configured(count_conflicts=True):

@@ -76,7 +76,8 @@ class Cuda:
         return Dense(self.dequantize).backward(grads, weights)
 
     def dequantize(self, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
-        kernel = self.runtime.load(variants.dequantize(dtype), weight.device)
+        variant = variants.dequantize(dtype, weight.format.bits, weight.table is not None)
+        kernel = self.runtime.load(variant, weight.device)
         with _typed_errors():
             return _native.dequantize(weight.operands, weight.format.code, dtype, kernel)
 

@@ -89,8 +89,8 @@ def finish(dtype: torch.dtype) -> Kernel:
     return Kernel("finish", (_TYPES[dtype],))
 
 
-def dequantize(dtype: torch.dtype) -> Kernel:
-    return Kernel("dequantize", (_TYPES[dtype], f"u{8 * dtype.itemsize}"))
+def dequantize(dtype: torch.dtype, bits: int, table: bool) -> Kernel:
+    return Kernel("dequantize", (_TYPES[dtype], f"u{8 * dtype.itemsize}", str(bits), str(table).lower()))
 
 
 ALL_MATMULS = tuple(
@@ -106,5 +106,6 @@ ALL_MATMULS = tuple(
 ALL_KERNELS = (
     *(variant.kernel for variant in ALL_MATMULS),
     *(kernel(dtype) for kernel in (prepare, finish) for dtype in HALF_DTYPES),
-    *map(dequantize, FLOAT_DTYPES),
+    *(dequantize(dtype, bits, False) for dtype in FLOAT_DTYPES for bits in (2, 3, 4, 8)),
+    *(dequantize(dtype, 4, True) for dtype in FLOAT_DTYPES),
 )
