@@ -220,7 +220,9 @@ inline Tensor new_tensor(const Tensor& like, Shape shape, int32_t dtype) {
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_index(like.get(), &device_index));
   if (aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype, device_type, device_index,
                                &handle) != AOTI_TORCH_SUCCESS) {
-    throw std::runtime_error("out of memory for a result of shape " + text(shape));
+    // The stable interface hides the cause. quantlinear/kernels/cuda/backend.py reads this size to find it.
+    const int64_t bytes = shape[0] * strides[0] * aoti_torch_dtype_element_size(dtype);
+    throw std::runtime_error("torch could not allocate " + text(bytes) + " bytes for shape " + text(shape));
   }
   return Tensor(handle);
 }

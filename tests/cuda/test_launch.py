@@ -1,6 +1,7 @@
 """The launcher: which launches a call makes, the kept plans, and the way in from the dispatcher."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -131,3 +132,18 @@ def test_a_missing_driver_warns_once_and_the_next_back_end_runs(dispatched, emul
         for _ in range(2):
             assert_matches(ops.fused_linear(x, [projection])[0], apply(x))
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("cause", "kind", "words"),
+    [
+        (RuntimeError("an illegal memory access"), RuntimeError, "illegal memory access"),
+        (torch.OutOfMemoryError("Tried to allocate"), torch.OutOfMemoryError, "Tried to allocate"),
+        (None, torch.OutOfMemoryError, "out of memory.* 64 bytes"),
+    ],
+)
+def test_a_failed_allocation_is_raised_as_its_cause(monkeypatch, cause, kind, words):
+    monkeypatch.setattr(torch, "empty", Mock(side_effect=cause))
+    with pytest.raises(RuntimeError, match=words) as caught, backend._typed_errors(torch.device("cpu")):
+        raise RuntimeError("torch could not allocate 64 bytes for shape [1, 32]")
+    assert caught.type is kind and torch.empty.call_args.args == (64,)

@@ -1,5 +1,6 @@
 """The CUDA kernels as a `Backend`: this module itself, or a `Cuda` with a configuration of its own."""
 
+import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -66,7 +67,7 @@ class Cuda:
             operands = [tensor for p in part for tensor in (*p.weight.operands, p.bias, p.lora_a, p.lora_b)]
             codes, scales = [format.code for format in call.formats], [p.lora_scale for p in part]
             numbers, keep = self._plan(call, x.device), self.keeps_plans and len(part) == len(projections)
-            with _typed_errors():
+            with _typed_errors(x.device):
                 results += _native.forward(x, operands, codes, scales, activation, numbers, keep)
             if keep:
                 replay.devices.add(x.device)
@@ -78,7 +79,7 @@ class Cuda:
     def dequantize(self, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
         variant = variants.dequantize(dtype, weight.format.bits, weight.table is not None)
         kernel = self.runtime.load(variant, weight.device)
-        with _typed_errors():
+        with _typed_errors(weight.device):
             return _native.dequantize(weight.operands, weight.format.code, dtype, kernel)
 
     def describe(self, weight: PackedWeight, dtype: torch.dtype, rows: int) -> str:
@@ -100,13 +101,17 @@ class Cuda:
 
 
 @contextmanager
-def _typed_errors() -> Iterator[None]:
-    """Torch's stable interface drops the type of a failed allocation, which callers tell apart."""
+def _typed_errors(device: torch.device) -> Iterator[None]:
+    """Torch's stable interface drops the cause of a failed allocation: a full device, or an earlier fault."""
     try:
         yield
     except RuntimeError as error:
-        if "out of memory" in str(error):
-            raise torch.OutOfMemoryError(f"CUDA out of memory. quantlinear ran {error}") from None
+        failed = re.search(r"could not allocate (\d+) bytes", str(error))
+        if failed:
+            # Asked again, torch raises the cause itself. If this fits, the call's other tensors had the room.
+            torch.empty(int(failed[1]), dtype=torch.uint8, device=device)
+        if failed or "out of memory" in str(error):  # the driver's own words
+            raise torch.OutOfMemoryError(f"CUDA out of memory in quantlinear: {error}") from None
         raise
 
 
