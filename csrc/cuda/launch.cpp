@@ -122,7 +122,7 @@ class Forward {
       blocks += ceil_div(outputs, kWarpRows * step.row_warps >> step.schedule.paired);
       matmul.width = std::max(matmul.width, segment.weight.width);
     }
-    queue_.launch(step.kernel, {blocks, ceil_div(tokens_, 8 * step.tiles), step.splits},
+    queue_.launch(step.kernel, {ceil_div(tokens_, 8 * step.tiles), blocks, step.splits},
                   {32, step.k_warps, step.row_warps}, step.shared_bytes, &matmul);
   }
 

@@ -49,14 +49,15 @@ class MatmulWarp {
   const int lane = threadIdx.x + zero, r = lane / 4, t = lane % 4;
   const int k_warp = threadIdx.y + zero, k_warps = blockDim.y;
   const int row_warp = threadIdx.z + zero, row_warps = blockDim.z;
-  const int block = blockIdx.x + zero;
+  const int block = blockIdx.y + zero;
   const int side = row_warp & schedule.paired;
   const Segment& segment = call.segments[segment_index()];
   const Packed& weight = segment.weight;
 
   const int first_row = kWarpRows * ((block - segment.first_block) * (row_warps >> schedule.paired) +
                                      (row_warp >> schedule.paired));
-  const int first_token = 8 * kTiles * blockIdx.y + zero;
+  // Tokens are the fastest index, so the blocks that read the same codes run together and share them in L2.
+  const int first_token = 8 * kTiles * blockIdx.x + zero;
   const int tokens = min(8 * kTiles, call.tokens - first_token);
   const int stage_codes = k_warps * kSlice;
   const int block_start = (blockIdx.z + zero) * schedule.split_stages * stage_codes;
@@ -202,11 +203,13 @@ class MatmulWarp {
     c.position += k_warps * kRowBytes;
   }
 
-  // The warps along K fetch their 32 rows of a row-major tensor.
-  QL_DEVICE void prefetch_rows(const char* data, int row_bytes) const {
-    const i64 end = i64(min(first_row + kWarpRows, weight.outputs)) * row_bytes;
+  // The warps along K fetch their 32 outputs' part of a row-major tensor, in which `shared` outputs share a
+  // row.
+  QL_DEVICE void prefetch_rows(const char* data, int row_bytes, u32 shared = 1) const {
+    const i64 end = i64((min(first_row + kWarpRows, weight.outputs) + shared - 1) / shared) * row_bytes;
 #pragma unroll 1
-    for (i64 at = i64(first_row) * row_bytes + 64 * (32 * k_warp + lane); at < end; at += 64 * 32 * k_warps) {
+    for (i64 at = i64(first_row / shared) * row_bytes + 64 * (32 * k_warp + lane); at < end;
+         at += 64 * 32 * k_warps) {
       prefetch_to_l2(data + at);
     }
   }
@@ -218,6 +221,10 @@ class MatmulWarp {
     if (weight.offsets == kZeroPoint || weight.offsets == kFloatOffset) {
       prefetch_rows(weight.zeros, weight.groups * (weight.offsets == kZeroPoint ? 1 : scale_size));
     }
+    if (weight.offsets == kCoded)
+      prefetch_rows(weight.zeros, 4 * weight.groups * scale_size, weight.shared_rows);
+    if (segment.bias.data) prefetch_rows(segment.bias.data, size_of(segment.bias.type));
+    if (segment.rank) prefetch_rows(segment.lora_b.data, segment.rank * size_of(segment.lora_b.type));
     if (weight.columns) {
 #pragma unroll 1
       for (int at = block_start + 16 * (32 * k_warp + lane); at < min(block_end, weight.width);

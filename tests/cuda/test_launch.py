@@ -9,8 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from quantlinear import ops
 from quantlinear.kernels import Activation, FallbackWarning, gpu
-from quantlinear.kernels.cuda import backend
+from quantlinear.kernels.call import Call
+from quantlinear.kernels.cuda import backend, plan
 from quantlinear.kernels.cuda.plan import Config
+from quantlinear.weight import WeightFormat
 from tests.cuda import emulator
 from tests.cuda.cases import case, check
 from tests.oracle import Recipe, assert_matches, random_input, random_weight
@@ -36,6 +38,25 @@ def test_the_launches_of_a_call(emulated, act_order, ranks, activation, config, 
     launched()
     check(emulated, random_input(2, 512, dtype=torch.float16), cases, activation, config)
     assert launched() == expected.split()
+
+
+def test_tokens_are_the_fastest_index_of_the_grid(emulated):
+    x = random_input(20, 256, dtype=torch.float16)
+    check(emulated, x, [case(Recipe(), 160, 256)], config=Config(1, 1, 2, 3))
+    assert emulator.last_grid() == (3, 5, 1)
+
+
+def test_more_outputs_than_a_grid_holds_go_to_the_next_back_end():
+    for outputs, taken in ((32 * 65535, True), (32 * 65535 + 1, False)):
+        call = Call.plain(WeightFormat(128, outputs, 128, 4, 128), torch.float16, 1)
+        assert (plan.variant(emulator.H100, call) is not None) == taken
+
+
+def test_all_that_bypasses_the_ring_is_prefetched(emulated):
+    projection, _ = layer = case(Recipe(2, 16, "coded"), 96, 256, bias=torch.float32, rank=4)
+    check(emulated, random_input(2, 256, dtype=torch.float16), [layer], config=Config(2, 2, 2, 3))
+    for tensor in (projection.weight.scales, projection.weight.qzeros, projection.bias, projection.lora_b):
+        assert emulator.prefetched_bytes(tensor) == tensor.nbytes
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ FIRST_UP_TO_ROWS = 128
 MOST_ROWS = 4096
 MOST_SEGMENTS = 4  # weights in one launch
 _MOST_SIZE = 1 << 26  # outputs and stored codes of a row, so that the kernels count both in 32 bits
+_MOST_ROW_BLOCKS = 65535  # a grid's second axis
 
 _WARP_ROWS = 32
 _TABLE_BYTES = 32 << 10
@@ -75,6 +76,8 @@ def variant(gpu: Gpu, call: Call) -> Hashable | None:
     if call.operation == "dequantize":
         return "dequantize"
     if call.rows > MOST_ROWS or not all(variants.matmuls(format, call.dtype) for format in call.formats):
+        return None
+    if sum(_ceil(format.out_features, _WARP_ROWS) for format in call.formats) > _MOST_ROW_BLOCKS:
         return None
     if any(
         rounding_adds_up(f) and variants.matmuls(f, call.dtype)[0].operand == "scaled" for f in call.formats

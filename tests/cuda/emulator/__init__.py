@@ -108,6 +108,16 @@ def take_launches():
     return _library().emulator_take_launches().decode().splitlines()
 
 
+def last_grid():
+    return tuple(map(_library().emulator_last_grid, range(3)))
+
+
+def prefetched_bytes(tensor):
+    """How much of a tensor the last launch prefetched, at 64 bytes for each distinct address."""
+    ends = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+    return 64 * _library().emulator_last_prefetches(*map(ctypes.c_void_p, ends))
+
+
 class _WhereItApplies:
     """The emulator for the calls that these kernels take and that are small enough, else the reference."""
 

@@ -5,6 +5,7 @@
 
 #include <cstring>
 #include <mutex>
+#include <set>
 #include <vector>
 
 #include "machine.h"
@@ -26,6 +27,8 @@ thread_local std::vector<CUcontext> contexts;
 thread_local std::string cause;
 std::mutex machine;
 std::string launches;
+emulator::Index last_grid;
+std::vector<const void*> last_prefetches;
 
 CUresult refuse(const std::string& message) {
   cause = message;
@@ -116,6 +119,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   }
   const std::lock_guard lock(machine);
   launches += function->name + "\n";
+  last_grid = grid;
+  last_prefetches.clear();
   const std::string fault =
       emulator::run(function->entry, arguments[0], grid, block, config->sharedMemBytes, overlaps);
   return fault.empty() ? CUDA_SUCCESS : refuse(function->name + ": " + fault);
@@ -128,4 +133,15 @@ extern "C" const char* emulator_take_launches() {
   taken = std::move(launches);
   launches.clear();
   return taken.c_str();
+}
+
+void emulator::note_prefetch(const void* source) { last_prefetches.push_back(source); }
+
+extern "C" int emulator_last_grid(int axis) {
+  return axis == 0 ? last_grid.x : axis == 1 ? last_grid.y : last_grid.z;
+}
+
+extern "C" int emulator_last_prefetches(const void* begin, const void* end) {
+  std::set<const void*> distinct(last_prefetches.begin(), last_prefetches.end());
+  return std::distance(distinct.lower_bound(begin), distinct.lower_bound(end));
 }

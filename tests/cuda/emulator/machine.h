@@ -25,6 +25,7 @@ struct Site {
 void barrier(Site site);
 void wait_copies(int pending, Site site);
 void commit_copies();
+void note_prefetch(const void* source);
 void copy_async(u32 address, const void* source);  // of 16 bytes
 void load_shared(void* value, u32 address, int bytes, Site site);
 void store_shared(u32 address, const void* value, int bytes, Site site);

@@ -56,7 +56,12 @@ inline void copy_async_or_zero(u32 address, const void* source, bool present) {
 }
 
 inline void copy_async(u32 address, const void* source) { copy_async_or_zero(address, source, true); }
-inline void prefetch_to_l2(const void* source) { *static_cast<const volatile char*>(source); }
+
+inline void prefetch_to_l2(const void* source) {
+  *static_cast<const volatile char*>(source);
+  emulator::note_prefetch(source);
+}
+
 inline void commit_copies() { emulator::commit_copies(); }
 
 template <int kPending>
