@@ -29,6 +29,11 @@ struct Floats {
   Type type;
 };
 
+// n / d is n * multiplier >> shift, for any n under 2^31. A GPU has no instruction that divides integers.
+struct Divisor {
+  u32 multiplier, shift;
+};
+
 struct Packed {
   const char* codes;  // aligned to 16 bytes for the matmul, and to 4 otherwise
   const char* scales;
@@ -40,6 +45,7 @@ struct Packed {
   int bits;
   OffsetKind offsets;
   Type scale_type;
+  Divisor by_group_size, by_shared_rows;
 };
 
 // Where one projection's result goes.

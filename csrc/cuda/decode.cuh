@@ -119,11 +119,11 @@ struct Decode {
   //   kCentered  float32 scale                          the zero point, twice
   //   kScaled    scale and remainder, times `factor`    the zero point, and it again or the scale's tail
   // `factor` undoes a table's gain, and brings scaled weights into float16's range.
-  static QL_DEVICE void encode(u32& first, u32& second, Statistics s, float factor) {
+  static QL_DEVICE void encode(u32& first, u32& second, Statistics s, float factor, bool has_offset) {
     if constexpr (kOperand == kScaled) {
       // A float offset is mostly a whole number of steps. Rounding only the rest to 16 bits keeps a group's
       // weights from all erring the same way, which inputs of one sign would add up.
-      const float steps = fminf(fmaxf(rintf(__fdividef(s.offset, s.scale)), 0), 1 << kBits);
+      const float steps = has_offset ? fminf(fmaxf(rintf(__fdividef(s.offset, s.scale)), 0), 1 << kBits) : 0;
       const float zero = s.zero + steps;
       first = round_pair<kType>(s.scale * factor, fmaf(s.scale, steps, -s.offset) * factor);
       second = round_pair<kType>(zero, kSplitScale ? s.scale - widen(first & 0xffff, kType) : zero);

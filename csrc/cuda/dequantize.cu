@@ -97,7 +97,7 @@ class DequantizeBlock {
          first += kStride) {
       u32 codes[kBits];
       load_words(codes, words + u32(first) / 32 * kBits);
-      int group = u32(first) / u32(w.group_size);
+      int group = divide(first, w.by_group_size);
       Statistics s = statistics_of(group);
 #pragma unroll
       for (int offset = 0; offset < 32; offset += 8) {

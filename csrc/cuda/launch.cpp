@@ -23,6 +23,12 @@ constexpr int64_t kOrderedWindow = 32 * kDequantizeThreads, kReorderedWindowByte
 
 Floats floats(const Matrix& matrix) { return {matrix.data, Type(matrix.dtype)}; }
 
+Divisor divisor(int64_t value) {
+  u32 bits = 0;
+  while (int64_t(1) << bits < value) ++bits;
+  return {u32(ceil_div(int64_t(1) << (31 + bits), value)), 31 + bits};
+}
+
 Packed packed(const Weight& w) {
   return {w.qweight,
           w.scales,
@@ -37,7 +43,9 @@ Packed packed(const Weight& w) {
           int(w.shared_rows),
           w.bits,
           OffsetKind(w.offsets),
-          Type(w.scale_dtype)};
+          Type(w.scale_dtype),
+          divisor(w.group_size),
+          divisor(w.shared_rows)};
 }
 
 // The launches of one call, in the order of its methods.

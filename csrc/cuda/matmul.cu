@@ -327,7 +327,7 @@ class MatmulWarp {
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const float factor = __fdividef(1, unit_of(units, j) * (kTable ? segment.table_gain : 1));
-        D::encode(first[j], second[j], statistics[j], factor);
+        D::encode(first[j], second[j], statistics[j], factor, !kTable && weight.offsets >= kFloatOffset);
       }
       store_shared(slab + span * kSpanBytes, first);
       if (D::kPlanes == 2) store_shared(slab + span * kSpanBytes + 128, second);

@@ -12,6 +12,8 @@ struct alignas(sizeof(Element) * kCount) Vector {
 
 QL_DEVICE int size_of(Type type) { return type == kFloat32 ? 4 : 2; }
 
+QL_DEVICE int divide(u32 value, Divisor by) { return i64(value) * by.multiplier >> by.shift; }
+
 // Loading and widening are apart so that callers can start many loads before they wait for the first.
 QL_DEVICE u32 load_bits(const char* data, Type type, i64 index) {
   return type == kFloat32 ? reinterpret_cast<const u32*>(data)[index]
@@ -73,7 +75,7 @@ QL_DEVICE void load_group(Statistics (&result)[kCount], const Packed& w, const i
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if (u32(rows[i]) >= shared_end) {
-        const u32 shared = u32(rows[i]) / u32(w.shared_rows);
+        const u32 shared = divide(rows[i], w.by_shared_rows);
         const i64 first = 4 * (i64(shared) * w.groups + group);
         load_floats(c, w.zeros, w.scale_type, {first, first + 1, first + 2, first + 3});
         shared_end = (shared + 1) * w.shared_rows;
@@ -104,7 +106,7 @@ QL_DEVICE void load_group(Statistics (&result)[kCount], const Packed& w, const i
 template <int kCount>
 QL_DEVICE void load_statistics(Statistics (&result)[kCount], const Packed& w, const int (&rows)[kCount],
                                int position) {
-  load_group(result, w, rows, min(int(u32(position) / u32(w.group_size)), w.groups - 1));
+  load_group(result, w, rows, min(divide(position, w.by_group_size), w.groups - 1));
 }
 
 }  // namespace ql::cuda

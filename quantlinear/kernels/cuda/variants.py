@@ -73,7 +73,7 @@ def _matmuls(
         return [Matmul(dtype, bits, table, operand, fold, count) for count in tiles]
 
     if span < 64:
-        return family("scaled", 64, 2, 4)
+        return family("scaled", 64, 1, 2, 4)
     if table:
         return family("raw", 64, 1, 2, 4, 8)
     if whole_zeros and long_groups:
