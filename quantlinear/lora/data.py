@@ -16,7 +16,7 @@ IGNORED = -100  # the label that transformers leaves out of the loss
 def read_documents(path: Path, tokenizer: Any, verbatim: bool = False) -> list[Tensor]:
     """The token ids of each record, or of a plain text file as a whole. Blank lines are passed over.
 
-    `verbatim` takes plain text as it is, with its inner blank lines and no end token, as a measurement needs it.
+    `verbatim` takes plain text as it is, with its inner blank lines and no end token, for measurements.
     """
     try:
         text = path.read_text(encoding="utf-8-sig")
