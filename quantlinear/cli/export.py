@@ -38,7 +38,7 @@ def run(arguments: Namespace) -> None:
 
     folder = arguments.folder or arguments.output
     check_unused(folder)
-    config = options.quant_config(arguments)
+    config = options.base_config(arguments)
     model = quantlinear.load(arguments.model, config, **options.given(arguments, "revision"))
     dtype = getattr(torch, arguments.dtype) if arguments.dtype in options.DTYPES else arguments.dtype
     quantlinear.export(

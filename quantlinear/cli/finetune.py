@@ -1,6 +1,5 @@
 """Train a LoRA adapter on text or conversations."""
 
-import os
 from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 from pathlib import Path
@@ -42,7 +41,7 @@ def run(arguments: Namespace) -> None:
     documents = read_documents(
         arguments.data, load_tokenizer(arguments.tokenizer or arguments.model, **revision)
     )
-    name = os.path.abspath(arguments.model) if os.path.exists(arguments.model) else arguments.model
+    name = options.model_name(arguments)
     loading = options.load_options(arguments, float32_on_cpu=True)  # where nothing scales a float16 loss
     identity = {"model": name, "revision": arguments.revision, "quantization": config and vars(config)}
     described = describe_run(settings, documents, **identity, target=arguments.target)

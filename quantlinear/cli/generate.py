@@ -33,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    config = options.quant_config(arguments)
+    config = options.base_config(arguments)
     from quantlinear.hf.generate import Sampling, encode_prompt, stream_answer
     from quantlinear.hf.tokenizer import load_tokenizer
 

@@ -1,5 +1,7 @@
 """Options that several commands share."""
 
+import os
+import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +11,8 @@ import torch
 
 import quantlinear
 from quantlinear.config import LAYER_SETTINGS, QuantConfig
+from quantlinear.formats.files import read_json
+from quantlinear.lora.settings import RUN_FILE
 from quantlinear.weight.format import BIT_WIDTHS, CODEBOOKS
 
 DTYPES = ("float16", "bfloat16", "float32")
@@ -111,6 +115,22 @@ def quant_config(arguments: Namespace, allow_ruin: bool = False) -> QuantConfig 
             "quantlinear quantize MODEL --bits 2 --calibration FILE --output DIR"
         )
     return config
+
+
+def model_name(arguments: Namespace) -> str:
+    return os.path.abspath(arguments.model) if os.path.exists(arguments.model) else arguments.model
+
+
+def base_config(arguments: Namespace) -> QuantConfig | None:
+    """`quant_config` or, without one, what `finetune` trained the adapter on: it belongs to that base."""
+    config, record = quant_config(arguments), Path(arguments.lora or arguments.model) / RUN_FILE
+    if config or not record.is_file():
+        return config
+    run = read_json(record)
+    if not run.get("quantization") or (arguments.lora and run.get("model") != model_name(arguments)):
+        return None
+    print(f"quantizing the model as {record} says it was in training", file=sys.stderr)
+    return QuantConfig(**run["quantization"])
 
 
 def load_options(arguments: Namespace, float32_on_cpu: bool = False) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The adapters that a folder holds, for `load`. PEFT is imported only if there are any."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,8 @@ from quantlinear.hf.source import Source, open_source
 ADAPTER_CONFIG = "adapter_config.json"
 # Names the adapters of a folder, and the active ones. Configs are all that is downloaded up front.
 ADAPTER_LIST = "quantlinear_adapters_config.json"
+# In the config of a base that was saved with its adapters. Saving another model there clears it.
+HAS_ADAPTERS = "quantlinear_adapters"
 
 
 def base_source(source: Source, hub_options: Mapping[str, Any]) -> Source:
@@ -29,6 +32,14 @@ def with_adapters(model: Any, source: Source) -> Any:
     """The model, or a PEFT model around it with the source's adapters."""
     listed = source.read(ADAPTER_LIST)
     if listed is None and source.read(ADAPTER_CONFIG) is None:
+        return model
+    base = source.read("config.json")
+    if listed is not None and base is not None and not base.get(HAS_ADAPTERS):
+        warnings.warn(
+            f"{source.name} holds adapters of a model that has since been saved over, so they are left out. "
+            "quantlinear.inject_lora can still add them",
+            stacklevel=3,
+        )
         return model
     from quantlinear.lora.inject import inject_lora
 

@@ -12,7 +12,7 @@ from quantlinear.config import QuantConfig
 from quantlinear.formats.files import StoredTensor
 from quantlinear.formats.reading import read_checkpoint
 from quantlinear.formats.settings import NATIVE, SECTIONS, read_settings
-from quantlinear.hf.adapters import base_source, with_adapters
+from quantlinear.hf.adapters import HAS_ADAPTERS, base_source, with_adapters
 from quantlinear.hf.config import check_version, planned
 from quantlinear.hf.source import (
     HUB_OPTIONS,
@@ -68,7 +68,7 @@ def load(
         config, kwargs = model_config(source, content, **kwargs)
         kwargs.pop("name_or_path", None)
     for part in (config, config.get_text_config(decoder=True)):
-        for section in SECTIONS:
+        for section in (*SECTIONS, HAS_ADAPTERS):
             vars(part).pop(section, None)
     kind, saved = model_class(source, config, trust_remote_code), content.get("quantization_config")
     dtype = (config.dtype or _stored_dtype(checkpoint.tensors)) if dtype == "auto" else dtype

@@ -31,7 +31,7 @@ def load_tokenizer(name_or_path: str | os.PathLike[str], **hub_options: Any) -> 
     source = open_source(name_or_path, **hub_options)
     content = source.read("config.json")
     config = model_config(source, content)[0] if content else None
-    absent = ValueError(f"{source.name} has no tokenizer files: name a model that has them as the tokenizer")
+    absent = ValueError(f"{source.name} has no tokenizer files: name a model that has them with --tokenizer")
     with TemporaryDirectory() as clean:
         copy_tokenizer(source, Path(clean))
         if not os.listdir(clean):

@@ -19,9 +19,7 @@ from quantlinear.formats.files import read_json
 from quantlinear.formats.writing import write_json
 from quantlinear.lora.data import collate, windows
 from quantlinear.lora.prepare import prepare_for_training
-from quantlinear.lora.settings import Settings
-
-RUN_FILE = "finetune.json"
+from quantlinear.lora.settings import RUN_FILE, Settings
 
 
 def describe_run(settings: Settings, documents: Sequence[Tensor], **others: Any) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from quantlinear.derived import derived, plain_class
 from quantlinear.formats.files import read_json
 from quantlinear.formats.settings import NATIVE
 from quantlinear.formats.writing import write_json
-from quantlinear.hf.adapters import ADAPTER_LIST
+from quantlinear.hf.adapters import ADAPTER_LIST, HAS_ADAPTERS
 from quantlinear.layer import QuantLinear
 from quantlinear.lazy_weight import READ_ONLY
 from quantlinear.lora.ranks import refuse_if_fsdp
@@ -96,3 +96,4 @@ def list_adapters(model: Any, folder: Path, names: list[str] | None = None) -> N
     names = names or list(model.peft_config)
     active = [name for name in model.base_model.active_adapters if name in names]
     write_json(folder / ADAPTER_LIST, {"adapters": names, "active": active})
+    write_json(folder / "config.json", {**read_json(folder / "config.json"), HAS_ADAPTERS: True})

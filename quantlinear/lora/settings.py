@@ -4,6 +4,9 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+# Describes a run, in its output folder.
+RUN_FILE = "finetune.json"
+
 
 def _option(default: float, lowest: float, help: str, below: float = math.inf) -> Any:
     return field(default=default, metadata={"lowest": lowest, "below": below, "help": help})

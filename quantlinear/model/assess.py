@@ -39,7 +39,7 @@ def check_enough(model: nn.Module, config: QuantConfig, windows: Sequence[Tensor
     if (tokens := sum(map(len, windows))) < needed:
         raise ValueError(
             f"too little calibration text: {tokens} tokens in whole windows, besides any that are held out, "
-            f"and this model needs {needed} or more. Pass a longer file, or more --windows"
+            f"and this model needs {needed} or more. Pass a longer file, more --windows or a shorter --length"
         )
 
 

@@ -157,3 +157,13 @@ def test_every_token_is_a_target_once(tokens):
     targets = batch["labels"][:, 1:]
     assert targets[targets >= 0].tolist() == list(range(1, tokens)) and (targets[:, 0] >= 0).all()
     assert torch.equal(batch["attention_mask"].bool(), batch["labels"] >= 0)
+
+
+def test_an_export_merges_into_the_base_that_was_trained_on(finetune, base, tmp_path):
+    finetune()
+    adapter = str(tmp_path / "out")
+    expected = logits(ql.load(adapter, ql.QuantConfig(4, 32)))
+    for index, source in enumerate(([str(base), "--lora", adapter], [adapter])):
+        merged = tmp_path / f"merged{index}"
+        assert main(["export", *source, "--output", str(merged), "--format", "dense"]) == 0
+        assert_close(logits(ql.load(merged)), expected)

@@ -244,3 +244,11 @@ def test_the_export_command_merges(tmp_path):
     command = ["export", str(tmp_path / "base"), str(tmp_path / "out"), "--format=dense"]
     assert main([*command, f"--lora={tmp_path / 'adapter'}"]) == 0
     assert_close(logits(read_dense(tmp_path / "out")), expected)
+
+
+def test_a_model_saved_over_an_adapted_one_does_not_get_its_adapters(tmp_path):
+    tuned().save_pretrained(tmp_path)
+    plain = ql.load(tmp_path).unload()
+    plain.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="saved over"):
+        assert torch.equal(logits(ql.load(tmp_path)), logits(plain))
