@@ -18,6 +18,7 @@ _FACTORS = {
 }
 # NF4's outer levels are sparse. A search lowers the weights' error, but hardly the model's divergence.
 _NF4_FACTORS = (1.0,)
+_LARGEST_REFIT = 1.25  # of the full range
 
 
 @torch.no_grad()
@@ -50,4 +51,5 @@ def search(groups: Tensor, grid: Grid, factors: Tensor) -> tuple[Tensor, Tensor]
     # Least squares would shrink every group a little, and that adds up from layer to layer. This scale
     # leaves the error orthogonal to the weights instead.
     refitted = steps.square_().sum(0) / products.gather(0, best)[0].clamp_(min=TINY)
-    return unit * refitted, zeros.gather(0, best)[0]
+    # Where one outlier leaves the rest at zero, that scale would be so large that it rounded to zero too.
+    return unit * refitted.clamp_(max=_LARGEST_REFIT), zeros.gather(0, best)[0]

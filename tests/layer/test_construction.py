@@ -149,3 +149,11 @@ def test_bad_gptq_tensors_are_named(change, message):
     arguments, _ = gptq_case(4, 288, 16, 96)
     with pytest.raises(ValueError, match=message):
         QuantLinear.from_gptq(**{**arguments, "group_size": 96, **change})
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_an_outlier_in_a_long_two_bit_group_survives(symmetric):
+    weight = 0.02 * random_input(2, 14336)
+    weight[:, 5] = torch.tensor([1.0, -1.0])
+    dense = QuantLinear.from_linear(linear_with(weight), QuantConfig(2, -1, symmetric=symmetric)).dequantize()
+    torch.testing.assert_close(dense[:, 5], weight[:, 5], rtol=0.3, atol=0)
