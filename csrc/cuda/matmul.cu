@@ -317,21 +317,27 @@ class MatmulWarp {
     for (int i = 0; i < 8 * kTiles; ++i) totals.at(i / 8, i / 2 % 4, i % 2) *= unit_of(units, i / 2 % 4);
   }
 
+  // Also notes the largest sum of four rows' squared scales that this lane has met, for `doubtful_tokens`.
   QL_DEVICE void fill_slab(int done, int stages, u32 units) const {
     const int start = warp_start + done * stage_codes;
+    float peak = D::kSumsX && done ? read_note(scales_note()) : 0;
 #pragma unroll 1
     for (int span = t; span < stages * slice_spans; span += 4) {
       Statistics statistics[4];
       load_span(statistics, start, span);
       u32 first[4], second[4];
+      float squares = 0;
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const float factor = __fdividef(1, unit_of(units, j) * (kTable ? segment.table_gain : 1));
         D::encode(first[j], second[j], statistics[j], factor, !kTable && weight.offsets >= kFloatOffset);
+        squares = fmaf(statistics[j].scale, statistics[j].scale, squares);
       }
+      peak = fmaxf(peak, squares);
       store_shared(slab + span * kSpanBytes, first);
       if (D::kPlanes == 2) store_shared(slab + span * kSpanBytes + 128, second);
     }
+    if constexpr (D::kSumsX) store_shared(scales_note(), __float_as_uint(peak));
   }
 
   // For act-order, and for rows of x that 16-byte copies cannot take. Many loads are in flight at once.
@@ -403,7 +409,8 @@ class MatmulWarp {
     // that the raw form must take off.
 #pragma unroll
     for (int i = 0; i < D::kSumsX * D::kPairs; ++i) {
-      const u32 value = i % 2 ? D::origin_of(D::pair_at(6 * (i / 4) + i / 2 % 2), lane) : D::kOnes;
+      const u32 value =
+          i % 2 && !D::kOnePower ? D::origin_of(D::pair_at(6 * (i / 4) + i / 2 % 2), lane) : D::kOnes;
       s.summers[i / 4][i % 4] = pinned(value, i);
     }
     return s;
@@ -473,13 +480,146 @@ class MatmulWarp {
     }
   }
 
+  // The raw form's sums are far larger than its results, and tensor cores cut off whatever lies 24 bits below
+  // their largest term. That costs an output up to about 2^-14 |x| scale, which shows only where the output
+  // is much smaller than |x| scale: when an outlier meets weights that are zero. So a warp measures |x|
+  // outside the main loop, compares afterwards, and sums such a rare token again in float32. The main loop
+  // has no register to spare, so what a lane has measured waits in shared memory.
+  QL_DEVICE u32 scales_note() const { return base + 256 * warp + 4 * lane; }
+  QL_DEVICE u32 x_note(int tile) const { return base + 256 * warp + 128 + 4 * (8 * tile + r); }
+  static QL_DEVICE float read_note(u32 note) { return __uint_as_float(load_shared(note)); }
+
+  // Quad r measures token r of each tile. With under five tokens, the spare quads take other stages.
+  QL_DEVICE int measured_shift() const { return kTiles > 1 || tokens > 4 ? 3 : tokens > 2 ? 2 : tokens - 1; }
+
+  // The squares are the diagonal of x times itself. Gathered x is read from shared memory.
+  template <bool kGathered>
+  QL_DEVICE void measure_x(int done, int stages) const {
+    constexpr int kPerStage = kSlice / 32, kLoads = kGathered ? kPerStage : 8;
+    const int shift = measured_shift();
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const int token = min(8 * tile + (r & ((1 << shift) - 1)), tokens - 1);
+      float products[4] = {};
+#pragma unroll 1
+      for (int first = 0; first < stages; first += kLoads / kPerStage * 8 >> shift) {
+        Vector<u32, 4> runs[kLoads] = {};
+#pragma unroll
+        for (int i = 0; i < kLoads; ++i) {
+          const int stage = first + ((8 * (i / kPerStage) + r) >> shift), offset = 32 * (i % kPerStage);
+          const int start = warp_start + (done + stage) * stage_codes + 8 * t;
+          if (kGathered && stage < stages) {
+            load_shared(runs[i].v,
+                        x_piece + stage * x_stage_bytes + token * kTokenBytes + 16 * t + 2 * offset);
+          }
+          if (!kGathered && offset < (stage < stages ? segment.x_width - start : 0)) {
+            runs[i] =
+                *reinterpret_cast<const Vector<u32, 4>*>(x + i64(token) * segment.x_width + start + offset);
+          }
+        }
+#pragma unroll
+        for (int i = 0; i < 2 * kLoads; ++i) {
+          const u32 low = runs[i / 2].v[2 * (i % 2)], high = runs[i / 2].v[2 * (i % 2) + 1];
+          mma<kType>(products, {low, 0, high, 0}, {low, high});
+        }
+      }
+      if (t == r / 2) {
+        const float earlier = done ? read_note(x_note(tile)) : 0;
+        store_shared(x_note(tile), __float_as_uint(earlier + (r % 2 ? products[1] : products[0])));
+      }
+    }
+  }
+
+  // The sum over the lanes that differ from this one only in the bits of `mask`.
+  QL_DEVICE float sum_lanes(float value, int mask) const {
+#pragma unroll
+    for (int bit = 1; bit < 32; bit *= 2) {
+      if (mask & bit) value += shuffle(value, lane ^ bit);
+    }
+    return value;
+  }
+
+  // A bit for each token whose outputs are so small that the loss could near the error bound.
+  QL_DEVICE u32 doubtful_tokens(Sums& totals) const {
+    constexpr float kMostRatio = kType == kFloat16 ? 16 : 32;  // of |x| scale to an output
+    float scales = read_note(scales_note());
+    scales = fmaxf(scales, shuffle(scales, lane ^ 1));
+    scales = fmaxf(scales, shuffle(scales, lane ^ 2));
+    const float least = sum_lanes(scales, 28) * (1 / (kMostRatio * kMostRatio));
+    u32 doubtful = 0;
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const float x_squares = sum_lanes(t == r / 2 ? read_note(x_note(tile)) : 0, 3 | 28 << measured_shift());
+#pragma unroll
+      for (int e = 0; e < 2; ++e) {
+        float squares = 0;
+#pragma unroll
+        for (int j = 0; j < 4; ++j) squares = fmaf(totals.at(tile, j, e), totals.at(tile, j, e), squares);
+        squares = sum_lanes(squares, 28);
+        doubtful |= u32(squares < least * shuffle(x_squares, 4 * (2 * t + e))) << (8 * tile + 2 * t + e);
+      }
+    }
+    return u32(sum_lanes(float(doubtful), 3)) & ((1 << tokens) - 1);
+  }
+
+  // This warp's share of one token's outputs, from global memory and without tensor cores.
+  QL_DEVICE void sum_in_float32(float (&sums)[4], int token) const {
+    const u16* row = x + i64(token) * segment.x_width;
+#pragma unroll 1
+    for (int start = warp_start; start < block_end; start += stage_codes) {
+#pragma unroll 1
+      for (int at = start + 8 * t; at < min(start + kSlice, weight.width); at += 32) {
+        int columns[8] = {at, at + 1, at + 2, at + 3, at + 4, at + 5, at + 6, at + 7};
+        find_columns(columns, weight.columns, weight.width, segment.x_width);
+        Statistics s[4];
+        load_statistics(s, weight, {row_of(0), row_of(1), row_of(2), row_of(3)}, at);
+        u32 words[4];
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          words[j] = reinterpret_cast<const u32*>(codes_of(row_of(j)))[at / (4 * kByteCodes)] >>
+                     at % (4 * kByteCodes) * kBits;
+        }
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          const float value = columns[i] < 0 ? 0 : widen(row[columns[i]], kType);
+#pragma unroll
+          for (int j = 0; j < 4; ++j) {
+            sums[j] = fmaf(s[j].weight(float(words[j] >> kBits * i & ((1 << kBits) - 1))), value, sums[j]);
+          }
+        }
+      }
+    }
+#pragma unroll
+    for (int j = 0; j < 4; ++j) sums[j] = sum_lanes(sums[j], 3);
+  }
+
+  QL_DEVICE void sum_again(Sums& totals, u32 doubtful) const {
+    Sums addends;
+    add_bias_and_lora(addends);
+#pragma unroll 1
+    for (int token = 0; token < tokens; ++token) {
+      if (!(doubtful >> token & 1)) continue;
+      float sums[4] = {};
+      sum_in_float32(sums, token);
+#pragma unroll
+      for (int i = 0; i < 8 * kTiles; ++i) {
+        const int tile = i / 8, j = i / 2 % 4, e = i % 2;
+        if (token == 8 * tile + 2 * t + e) totals.at(tile, j, e) = addends.at(tile, j, e) + sums[j];
+      }
+    }
+  }
+
+  // The sums take the ring's place, and leave the notes that slower warps have yet to read.
+  QL_DEVICE u32 sums_at() const { return base + (D::kSumsX ? schedule.codes_at : 0); }
+
   // Four outputs of one token, added over the warps along K in their order.
   QL_DEVICE Four sum_warps(int of_row_warp, int token) const {
     Four sums = {};
 #pragma unroll 2
     for (int k = 0; k < k_warps; ++k) {
       u32 part[4];
-      load_shared(part, base + ((of_row_warp * k_warps + k) * tokens + token) * kSumBytes + 16 * (lane % 8));
+      load_shared(part,
+                  sums_at() + ((of_row_warp * k_warps + k) * tokens + token) * kSumBytes + 16 * (lane % 8));
 #pragma unroll
       for (int i = 0; i < 4; ++i) sums.v[i] += __uint_as_float(part[i]);
     }
@@ -490,7 +630,7 @@ class MatmulWarp {
 #pragma unroll
     for (int i = 0; i < 8 * kTiles; ++i) {
       const int j = i % 4, e = i / 4 % 2, token = 8 * (i / 8) + 2 * t + e;
-      const u32 target = base + (warp * tokens + token) * kSumBytes + 4 * (r + 8 * j);
+      const u32 target = sums_at() + (warp * tokens + token) * kSumBytes + 4 * (r + 8 * j);
       if (token < tokens) store_shared(target, __float_as_uint(totals.at(i / 8, j, e)));
     }
     __syncthreads();
@@ -525,6 +665,7 @@ class MatmulWarp {
     }
 
     const int block_stages = u32(block_end - block_start + stage_codes - 1) / u32(stage_codes);
+    if (D::kSumsX && !schedule.gathers) afresh(copies.position).template measure_x<false>(0, block_stages);
     const Sources sources = plan_sources();
     Sums totals;
     if constexpr (kTable) build_table();
@@ -553,6 +694,10 @@ class MatmulWarp {
         if (read.codes == codes_ring_bytes) read.codes = 0;
         if (read.x == x_ring_bytes) read.x = 0;
       } while (--left);
+      if (D::kSumsX && schedule.gathers) {
+        afresh(copies.position)
+            .template measure_x<true>(done, min(schedule.epoch_stages, block_stages - done));
+      }
       // The next epoch, or the sums, overwrite what other warps may still be reading.
       __syncthreads();
     }
@@ -561,6 +706,9 @@ class MatmulWarp {
     if constexpr (kHasUnit) {
       again.apply_units(totals, units);
       again.add_bias_and_lora(totals);
+    }
+    if constexpr (D::kSumsX) {
+      if (const u32 doubtful = again.doubtful_tokens(totals)) again.sum_again(totals, doubtful);
     }
     again.write_results(totals);
   }

@@ -35,7 +35,9 @@ def rounding_adds_up(format: WeightFormat) -> bool:
     whole zero point they cancel in pairs. Otherwise, eight repeats of each use three quarters of the bound.
     """
     mirrored = format.codebook == "int" and format.offsets in (Offsets.SYMMETRIC, Offsets.ZERO_POINT)
-    return not mirrored and format.group_size > 8 << format.bits
+    # bfloat16 has so few scales that a table's values repeat across groups too.
+    few_scales = format.codebook != "int" and format.scale_dtype == torch.bfloat16
+    return few_scales or (not mirrored and format.group_size > 8 << format.bits)
 
 
 class Extras(NamedTuple):

@@ -130,6 +130,52 @@ def test_a_bad_value_shows_in_its_row_alone(target, recipe, rows, bad):
     assert_matches(y[others], apply(x[others]))
 
 
+def weight_with_zero_columns(bits, group_size, inputs, columns, float_offsets=False, act_order=False):
+    middle, groups = 1 << bits - 1, torch.arange(inputs) // group_size
+    codes = (middle + random_input(256, inputs, seed=2) * middle / 3).round().clamp(0, 2 * middle - 1).long()
+    codes[:, columns] = middle
+    scales = (0.01 + 0.01 * torch.rand(256, int(groups[-1]) + 1, generator=generator(3))).half()
+    if act_order:
+        groups = groups[torch.randperm(inputs, generator=generator(4))]
+    offsets = {"offsets": middle * scales} if float_offsets else {}
+    return from_codes(codes, scales, bits=bits, g_idx=groups, **offsets)
+
+
+@HALVES
+@pytest.mark.parametrize("bits", [2, 4])
+def test_outliers_against_zero_weights_leave_small_inputs_whole(target, bits, dtype):
+    """Each row has outliers of another size, on both sides of where the kernel starts to sum it again."""
+    weight = weight_with_zero_columns(bits, 128, 4096, [5, 2000, 2001])
+    x = 0.02 * random_input(16, 4096)
+    x[:, [5, 2000, 2001]] = 2 ** torch.arange(16.0)[:, None] * torch.tensor([1, 0.7, -0.7])
+    x = x.to(dtype)
+    expected = x.double() @ weight.dequantize(torch.float64).T
+    for rows in (slice(16), slice(10, 11), slice(8, 11)):
+        for y, wanted in zip(target.run(x[rows], [Projection(weight)])[0], expected[rows], strict=True):
+            assert_matches(y, wanted)
+
+
+@pytest.mark.parametrize("bits", [2, 4])
+@pytest.mark.parametrize(
+    ("rows", "options", "config"),
+    [
+        (2, {}, Config(1, 2, 2, 3, splits=2)),
+        (7, {"act_order": True}, Config(1, 2, 2, 3, gathers=True)),
+        (1, {"act_order": True}, Config(1, 1, 4, 4)),
+        (20, {"float_offsets": True}, Config(1, 2, 1, 3)),
+    ],
+)
+def test_a_token_that_is_summed_again_keeps_its_bias_and_lora(target, bits, rows, options, config):
+    weight = weight_with_zero_columns(bits, 64, 1000, [3, 999], **options)
+    a, b, bias = random_input(3, 1000) / 32, random_input(256, 3), random_input(256) / 100
+    a[:, [3, 999]] = 0
+    x = (0.02 * random_input(rows, 1000, seed=5)).half()
+    x[-1, [3, 999]] = 30000
+    (y,) = target.run(x, [Projection(weight, bias, a, b, 0.5)], config=config)
+    dense = weight.dequantize(torch.float64) + 0.5 * b.double() @ a.double()
+    assert_matches(y, x.double() @ dense.T + bias)
+
+
 @pytest.mark.parametrize("splits", [1, 2])
 def test_halves_that_overflow_float16_cancel(target, splits):
     codes = torch.full((32, 16384), 15)

@@ -178,10 +178,12 @@ def _lay_out(gpu: Gpu, call: Call, run: tuple[WeightFormat, ...], config: Config
         epoch_stages = min(epoch_stages, max(1, _GATHERED_BYTES // x_bytes))
     # With fewer stages than the ring has slots, the last slots are never touched.
     slots = min(stages, split_stages)
-    codes_at = kernel.table * (1 + paired) * _TABLE_BYTES
+    notes_bytes = 256 * warps * (kernel.operand == "raw" and not kernel.table)
+    codes_at = notes_bytes + kernel.table * (1 + paired) * _TABLE_BYTES
     x_at = codes_at + slots * codes_bytes
     statistics_at = x_at + (epoch_stages if gathers else slots) * x_bytes
-    shared_bytes = max(statistics_at + epoch_stages * statistics_bytes, warps * tokens * 4 * (_WARP_ROWS + 4))
+    sums_end = notes_bytes + warps * tokens * 4 * (_WARP_ROWS + 4)
+    shared_bytes = max(statistics_at + epoch_stages * statistics_bytes, sums_end)
     if shared_bytes > shared_limit(gpu):
         return None
     finishes, pregathers = splits > 1 or (gated and not paired), _needs_gather(run) and not gathers

@@ -38,7 +38,7 @@ class Matmul(NamedTuple):
     @property
     def slice(self) -> int:
         """Codes of a row that a warp takes from each stage: 64 bytes, where that leaves room for x."""
-        return 256 if (self.bits, self.operand, self.tiles) == (2, "raw", 1) else 128
+        return 256 if (self.bits, self.operand, self.fold) == (2, "raw", 128) else 128
 
     @property
     def kernel(self) -> Kernel:
@@ -78,7 +78,8 @@ def _matmuls(
         return family("raw", 64, 1, 2, 4, 8)
     if whole_zeros and long_groups:
         return family("centered", 64, 2, 4, 8)
-    return family("raw", span, 1, 2) + (family("centered", 64, 4, 8) if whole_zeros else [])
+    # With two tiles, the raw form's check of its own accuracy does not fit the registers.
+    return family("raw", span, 1) + (family("centered", 64, 2, 4, 8) if whole_zeros else [])
 
 
 def prepare(dtype: torch.dtype) -> Kernel:
