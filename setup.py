@@ -54,5 +54,5 @@ class BuildWithCudaSources(build_py):
 setup(
     ext_modules=[native],
     cmdclass={"build_ext": OptionalBuild, "build_py": BuildWithCudaSources},
-    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )
