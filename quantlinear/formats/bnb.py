@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from quantlinear.formats.checkpoint import Reader
-from quantlinear.formats.derived import narrowed
 from quantlinear.weight import PackedWeight, from_words, pack_codes
 from quantlinear.weight.packed import check_finite
+from quantlinear.weight.scales import narrowed, narrowed_exactly
 
 STATE = "weight.quant_state.bitsandbytes__{}"
 _NESTED = ("weight.nested_absmax", "weight.nested_quant_map")
@@ -38,9 +38,10 @@ def from_bnb_4bit(codebook: str, tensors: Mapping[str, Tensor]) -> PackedWeight:
     if group_size != block:
         absmax = absmax[torch.arange(0, count, group_size, device=absmax.device) // block]
     scales = absmax.view(out_features, -1)
+    # A plain absmax is one of the weights, so it most often has no more than their 16 bits.
     return from_words(
         words,
-        narrowed(scales) if _NESTED[0] in tensors else scales,
+        narrowed(scales) if _NESTED[0] in tensors else narrowed_exactly(scales),
         bits=4,
         in_features=in_features,
         group_size=group_size,

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from quantlinear.formats.checkpoint import Reader
-from quantlinear.formats.derived import narrowed
 from quantlinear.weight import PackedWeight, from_words
 from quantlinear.weight.gptq import check_groups_used, from_gptq_layout, minus_one_unwrapped
+from quantlinear.weight.scales import narrowed
 
 _SCALE_COEFFICIENTS = ("qscales_zeros", "qscales_scales")
 _OFFSET_COEFFICIENTS = ("qzeros_zeros", "qzeros_scales")

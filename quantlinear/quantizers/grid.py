@@ -11,9 +11,12 @@ from quantlinear.config import QuantConfig
 from quantlinear.weight import TABLES, PackedWeight, from_words, pack_codes
 from quantlinear.weight.format import check_features
 from quantlinear.weight.packed import check_finite, row_slabs
+from quantlinear.weight.scales import narrowed
 
 _HALF = torch.finfo(torch.float16)
 TINY = torch.finfo(torch.float32).tiny
+# A scale's rounding is small beside that of the codes, so it may lie a little below float16's normal range.
+_SCALE_BITS = 8
 # A table's nearest level is looked up in this many cells per unit, many times faster than a binary search.
 _CELLS = 2048
 
@@ -80,7 +83,8 @@ class Grid:
         self, weight: Tensor, scales: Tensor, zeros: Tensor, levels: Tensor | None = None
     ) -> PackedWeight:
         """Store `levels` for the weight or, without them, those nearest to it under the scales as stored."""
-        scales, words = _narrowed(scales.nan_to_num(nan=torch.nan)), []  # a refit may pass float32's end
+        scales = scales.nan_to_num(nan=torch.nan)  # a refit may pass float32's end
+        scales, words = narrowed(scales, _SCALE_BITS), []
         largest = max(-float(weight.min()), float(weight.max()))
         limit = _HALF.max if largest <= _HALF.max else torch.finfo(torch.bfloat16).max
         for start, stop in row_slabs(*weight.shape):
@@ -124,10 +128,3 @@ def check_weight(weight: Tensor) -> None:
 def divisor(scales: Tensor) -> Tensor:
     """A group of zeros has a scale of zero, and dividing by this leaves it zeros."""
     return scales.masked_fill(scales.abs() < TINY, 1)
-
-
-def _narrowed(scales: Tensor) -> Tensor:
-    """float16 where every output channel's largest scale keeps at least 8 bits in it, else float32."""
-    largest = scales.abs().amax(1)
-    fits = (largest <= _HALF.max) & ((largest >= _HALF.smallest_normal / 8) | (largest == 0))
-    return scales.half() if fits.all() else scales

@@ -156,6 +156,17 @@ def test_bitsandbytes_4bit_also_with_blocks_across_rows(read, n, k, block, kind,
     assert torch.equal(weight.codes().flatten(), stored[: n * k])
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("k", [1024, 1056, 1040])
+def test_bitsandbytes_scales_of_16_bit_weights_take_16_bits(read, dtype, k):
+    tensors, _ = bnb_4bit(64, k)
+    tensors["weight.absmax"] = absmax = tensors["weight.absmax"].to(dtype).float()
+    weight = read(tensors)
+    levels = tensors["weight.quant_map"].double()[weight.codes().int()]
+    assert_means(weight, levels * absmax.repeat_interleave(64).view(64, k))
+    assert weight.format.nbytes <= 1.2 * sum(tensor.nbytes for tensor in tensors.values())
+
+
 @pytest.mark.parametrize("storage", [torch.bfloat16, torch.float32])
 def test_bitsandbytes_storage_types_are_only_labels(read, storage):
     tensors, matrix = bnb_4bit(16, 128, storage=storage)
