@@ -10,7 +10,7 @@ from typing import Any
 
 import transformers
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.activations import ACT2FN
@@ -59,7 +59,13 @@ def open_source(name_or_path: str | os.PathLike[str], **options: Any) -> Source:
         allowed = [prefix + pattern for pattern in patterns]
         # A wildcard would also match the files of subfolders, which hold other variants of the model.
         deeper = [f"{prefix}*/*"] if any("*" in pattern for pattern in patterns) else None
-        return Path(snapshot_download(name, allow_patterns=allowed, ignore_patterns=deeper, **hub))
+        try:
+            return Path(snapshot_download(name, allow_patterns=allowed, ignore_patterns=deeper, **hub))
+        except (LocalEntryNotFoundError, RepositoryNotFoundError) as error:
+            # A mistyped folder ends here too, and the hub's own words do not always name it.
+            raise FileNotFoundError(
+                f"{name!r} is no folder, and could not be had from the hub: {error}"
+            ) from error
 
     root = download(["config.json", "generation_config.json", "adapter_config.json", *SIDE_FILES])
     hub["revision"] = root.name  # the commit, so that all files are of one state

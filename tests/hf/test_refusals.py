@@ -248,6 +248,12 @@ def test_missing_files(tmp_path):
     refused(tmp_path, r"has no config\.json", FileNotFoundError)
 
 
+@pytest.mark.parametrize("name", ["smol-4bti", "models/smol-4bti", "./models/deep/smol-4bti"])
+def test_a_mistyped_folder_is_named_offline(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    refused(name, f"'{name}' is n.* folder", FileNotFoundError, cache_dir=tmp_path)
+
+
 def test_nothing_is_quantized_twice(tmp_path):
     write(tmp_path)
     refused(tmp_path, "quantized already", quantize=ql.QuantConfig())
