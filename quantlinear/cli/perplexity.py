@@ -21,7 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    config = options.quant_config(arguments)
+    config = options.base_config(arguments)
     from tqdm.auto import tqdm
 
     from quantlinear.model.perplexity import logits_of, score

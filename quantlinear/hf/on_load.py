@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
 
+from quantlinear import ops
 from quantlinear.config import QuantConfig
 from quantlinear.formats.heap import HeapTrimmer
 from quantlinear.hf.audit import Audit
 from quantlinear.hf.pages import MappedFiles
 from quantlinear.layer import QuantLinear
-from quantlinear.model.quantize import install, quantize_without_data
+from quantlinear.model.install import install, quantize_without_data, warn_of_two_bits
 from quantlinear.quantizers import quantize_weight
 from quantlinear.selection import choose_head, choose_layers, dense_weight, is_transposed, replace_layers
 
@@ -40,7 +41,7 @@ class QuantizeOnLoad(ConversionOps):
     """Swaps the model's layers when it is made; transformers then calls `convert` with each one's weight."""
 
     def __init__(self, model: PreTrainedModel, config: QuantConfig, files: list[Path], audit: Audit) -> None:
-        self.config, self.audit, self.mapped_files = config, audit, MappedFiles(files)
+        self.audit, self.mapped_files = audit, MappedFiles(files)
         self.heap = HeapTrimmer()
         # A tied head has no tensor in the checkpoint, so it waits until the model is whole.
         tied = {key for pair in model.all_tied_weights_keys.items() for key in pair}
@@ -48,6 +49,7 @@ class QuantizeOnLoad(ConversionOps):
         choices = {
             layer: choice for layer, choice in choose_layers(model, config).items() if layer not in head
         }
+        warn_of_two_bits((*choices.values(), *head.values()))
         self.configs = dict(choices.values())
         self.transposed = {choice.name for linear, choice in choices.items() if is_transposed(linear)}
         replacements: dict[nn.Module, QuantLinear] = {}
@@ -86,7 +88,7 @@ class QuantizeOnLoad(ConversionOps):
                 "run `quantlinear quantize` once, and load its result"
             )
         if self.head:
-            install(model, quantize_without_data(self.head), self.config)
+            install(model, quantize_without_data(self.head))
 
     def _pack(self, name: str, layer: _AwaitingWeight, weight: Tensor) -> dict[str, Tensor]:
         if weight.shape != layer.weight.shape:
@@ -99,6 +101,6 @@ class QuantizeOnLoad(ConversionOps):
         layer.__class__ = QuantLinear  # type: ignore[assignment]
         if packed.format != layer.format:  # the scales needed float32
             layer.set_packed(packed.to(torch.device("meta")))
-        tensors = {**packed.tensors(), "record": packed.format.to_record(packed.device)}
-        self.audit.expect({f"{name}.{part}": tensor for part, tensor in tensors.items()})
-        return {f"{name}.{part}": tensor for part, tensor in tensors.items()}
+        tensors = {f"{name}.{part}": tensor for part, tensor in ops.to_tensors(packed).items()}
+        self.audit.expect(tensors)
+        return tensors

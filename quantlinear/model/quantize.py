@@ -1,4 +1,4 @@
-"""Quantize a model that is in memory."""
+"""`quantlinear.quantize`: a model that is in memory. It needs transformers only for a transformers model."""
 
 import warnings
 from collections.abc import Mapping
@@ -9,12 +9,10 @@ from torch import Tensor, nn
 
 from quantlinear.config import QuantConfig
 from quantlinear.formats.checkpoint import naming
-from quantlinear.layer import QuantLinear
+from quantlinear.model.install import install, quantize_without_data, warn_of_two_bits
 from quantlinear.model.tokens import checked_ids
-from quantlinear.quantizers import quantize_weight
 from quantlinear.quantizers.grid import check_weight
-from quantlinear.selection import Choice, choose_layers, dense_weight, replace_layers
-from quantlinear.weight import PackedWeight
+from quantlinear.selection import Choice, choose_layers, dense_weight
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -51,19 +49,13 @@ def quantize(
                 check_weight(dense_weight(linear))
         weights = calibrate(model, choices, ids, device)
         choices = _unreached({linear: choice for linear, choice in choices.items() if linear not in weights})
-    install(model, weights | quantize_without_data(choices, device), config)
+    warn_of_two_bits(choices.values())
+    install(model, weights | quantize_without_data(choices, device))
+    if any(hasattr(module, "save_pretrained") for module in model.modules()):
+        from quantlinear.hf.quantizer import mark_quantized
+
+        mark_quantized(model, config)
     return model
-
-
-def quantize_without_data(
-    choices: Mapping[nn.Module, Choice], device: torch.device | None = None
-) -> dict[nn.Module, PackedWeight]:
-    weights = {}
-    for linear, (name, config) in choices.items():
-        weight = dense_weight(linear)
-        with naming(name):
-            weights[linear] = quantize_weight(weight.to(device), config).to(weight.device)
-    return weights
 
 
 def _unreached(choices: Mapping[nn.Module, Choice]) -> dict[nn.Module, Choice]:
@@ -78,16 +70,3 @@ def _unreached(choices: Mapping[nn.Module, Choice]) -> dict[nn.Module, Choice]:
         linear: Choice(name, config.changed({"bits": max(config.bits, 4)}))
         for linear, (name, config) in choices.items()
     }
-
-
-def install(model: nn.Module, weights: Mapping[nn.Module, PackedWeight], config: QuantConfig) -> None:
-    """Replace float layers by these packed weights, and make a transformers model save as a packed one."""
-    replacements = {}
-    for linear, weight in weights.items():
-        replacements[linear] = layer = QuantLinear.from_packed(weight, dtype=dense_weight(linear).dtype)
-        layer.register_parameter("bias", linear._parameters.get("bias"))  # an optimizer may hold it
-    replace_layers(model, replacements)
-    if any(hasattr(module, "save_pretrained") for module in model.modules()):
-        from quantlinear.hf.quantizer import mark_quantized
-
-        mark_quantized(model, config)

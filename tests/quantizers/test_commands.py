@@ -14,7 +14,7 @@ from quantlinear.cli import main
 from quantlinear.model.assess import draw_windows
 from quantlinear.model.perplexity import score
 from quantlinear.model.tokens import cut_windows
-from tests.models import assert_same_state, edited, logits, packed_layers, tiny_model, tiny_tokenizer
+from tests.models import IDS, assert_same_state, edited, logits, packed_layers, tiny_model, tiny_tokenizer
 
 TEXT = "".join(f"{n} times {n % 7} is {n * (n % 7)}.\n" + "\n" * (n % 5 == 0) for n in range(150))
 
@@ -131,6 +131,21 @@ def test_perplexity_and_kl_follow_their_definitions(run):
     p, q = (logits(model, ids)[:, :-1].flatten(0, 1).log_softmax(1) for model in (dense, packed))
     expected = F.kl_div(q, p, reduction="batchmean", log_target=True).item()
     assert figure(output, "KL") == pytest.approx(expected, abs=6e-5) and "297 tokens" in output.out
+
+
+def test_an_adapter_is_scored_on_the_base_that_it_was_trained_on(run):
+    run("finetune float text.txt --bits 3 --max-steps 1 --output tuned")
+    command = "perplexity float text.txt --windows 2 --lora tuned"
+    assert run(command).out == run(f"{command} --bits 3").out != run(f"{command} --bits 8").out
+
+
+@pytest.mark.filterwarnings("error:2 bits")
+def test_the_python_calls_warn_of_two_bits_without_calibration(folder):
+    config = ql.QuantConfig(4, 16, overrides={"mlp": {"bits": 2}})
+    for call in (lambda: ql.load(folder, config), lambda: ql.quantize(tiny_model(), config)):
+        with pytest.warns(UserWarning, match="2 bits without calibration .* 6 layers"):
+            call()
+    ql.quantize(tiny_model(), config, IDS)
 
 
 def test_a_file_scores_the_same_however_it_was_saved(run, tmp_path):
