@@ -10,7 +10,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from quantlinear.formats.checkpoint import PackedLayer
 from quantlinear.formats.settings import NATIVE
-from quantlinear.weight.format import FORMAT_VERSION
+from quantlinear.weight.format import FORMAT_VERSION, refuse_newer
 
 METHOD = NATIVE
 
@@ -48,11 +48,7 @@ class QuantLinearConfig(QuantizationConfigMixin):
 def check_version(version: object) -> None:
     if type(version) is not int or version < 1:
         raise ValueError(f"format_version must be a positive integer, got {version!r}")
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"the checkpoint has format version {version} and this quantlinear reads up to "
-            f"{FORMAT_VERSION}: upgrade quantlinear"
-        )
+    refuse_newer("the checkpoint", version)
 
 
 def planned(layers: Mapping[str, PackedLayer], saved: object) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The frozen record that says how one weight is stored. docs/format.md draws the layout."""
+"""The frozen record that says how one weight is stored. docs/formats.md describes it."""
 
 from __future__ import annotations
 
@@ -51,6 +51,14 @@ def padded_width(columns: int, bits: int) -> int:
 def bit_pattern_dtype(dtype: torch.dtype) -> torch.dtype:
     """The integer type that carries a float's bits, where no module cast can round them."""
     return torch.int32 if dtype == torch.float32 else torch.int16
+
+
+def refuse_newer(what: str, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{what} has format version {version} and this quantlinear reads up to {FORMAT_VERSION}: "
+            "upgrade quantlinear"
+        )
 
 
 def check_codebook(bits: int, codebook: str) -> None:
@@ -186,11 +194,8 @@ class WeightFormat:
     @classmethod
     def from_record(cls, record: Tensor) -> WeightFormat:
         fields = record.flatten().tolist()
-        if fields and fields[0] > FORMAT_VERSION:
-            raise ValueError(
-                f"the weight has format version {fields[0]} and this quantlinear reads up to "
-                f"{FORMAT_VERSION}: upgrade quantlinear"
-            )
+        if fields:
+            refuse_newer("the weight", fields[0])
         if record.dtype != torch.int32 or len(fields) != 11 or min(fields) < 0:
             raise ValueError(f"the format record is damaged: {fields[:16]}")
         _, inputs, outputs, width, bits, group_size, codebook, offsets, dtype, permuted, shared_rows = fields

@@ -1,6 +1,7 @@
 """`save_pretrained`, and the exports for other libraries."""
 
 import json
+import pickle
 import subprocess
 import sys
 
@@ -15,6 +16,7 @@ from quantlinear.cli import main
 from quantlinear.formats import writing
 from quantlinear.formats.files import StoredTensor
 from tests import oracle
+from tests.adapters import quantized
 from tests.formats import writers
 from tests.formats.writers import FOLDERS
 from tests.models import (
@@ -30,10 +32,6 @@ from tests.models import (
 )
 
 UP = "model.layers.1.mlp.up_proj"
-
-
-def quantized(model_type="llama", config=None, **overrides):
-    return ql.quantize(tiny_model(model_type, **overrides), config or ql.QuantConfig(4, 32))
 
 
 def with_recipes(model, recipes):
@@ -66,9 +64,9 @@ def test_every_format_survives_saving(tmp_path, load, fuse):
 @pytest.mark.filterwarnings("ignore:.*stacked experts")
 @pytest.mark.parametrize("model_type", ["gemma", "gpt2", "gpt_neox", "mixtral"])
 def test_tied_transposed_renamed_and_stacked_weights_survive_saving(tmp_path, model_type):
-    tiny_model(model_type).save_pretrained(tmp_path)
-    model = ql.load(tmp_path, ql.QuantConfig(4, 32))
-    model.save_pretrained(tmp_path)  # over its own source
+    tiny_model(model_type).save_pretrained(tmp_path / "float")
+    model = ql.load(tmp_path / "float", ql.QuantConfig(4, 32))
+    model.save_pretrained(tmp_path)
     loaded = ql.load(tmp_path)
     assert_same_state(loaded, model)
     assert torch.equal(logits(loaded), logits(model))
@@ -90,15 +88,48 @@ def test_an_encoder_decoder_survives_saving(tmp_path):
 def test_a_model_quantized_in_parts_exports_as_a_packed_one(tmp_path):
     model = tiny_model()
     ql.quantize(model.model.layers[1].mlp)
-    ql.export(model, tmp_path, "quantlinear")
-    assert_same_state(AutoModelForCausalLM.from_pretrained(tmp_path), model)
+    model.save_pretrained(tmp_path / "unmarked")
+    assert_same_state(ql.load(tmp_path / "unmarked"), model)
+    ql.export(model, tmp_path / "marked", "quantlinear")
+    assert_same_state(AutoModelForCausalLM.from_pretrained(tmp_path / "marked"), model)
 
 
-def test_saving_shards_over_a_foreign_checkpoint(tmp_path):
-    writers.write_model(tmp_path, writers.every(writers.gptq), {"bits": 4})
+@pytest.mark.parametrize("source", ["float", "shards", "gptq", "no config"])
+def test_saving_destroys_no_float_or_foreign_model(tmp_path, source):
+    if source == "gptq":
+        writers.write_model(tmp_path, writers.every(writers.gptq), {"bits": 4})
+        models = [ql.load(tmp_path)]
+    else:
+        tiny_model().save_pretrained(tmp_path, max_shard_size="30KB" if source == "shards" else "1GB")
+        config = ql.QuantConfig(4, 32)
+        models = [
+            ql.load(tmp_path, config),
+            AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config),
+            pickle.loads(pickle.dumps(quantized())),
+        ]
+    if source == "no config":
+        (tmp_path / "config.json").unlink()
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    for model in (*models, models[0].model):
+        with pytest.raises(FileExistsError, match="saving would destroy it"):
+            model.save_pretrained(tmp_path)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_a_packed_model_saves_beside_other_files_and_over_its_own(tmp_path):
+    tiny_model().config.save_pretrained(tmp_path)
+    (tmp_path / "training_args.bin").touch()
+    quantized().save_pretrained(tmp_path)
     model = ql.load(tmp_path)
-    model.save_pretrained(tmp_path, max_shard_size="30KB")
-    assert_same_state(ql.load(tmp_path), model)
+    model.save_pretrained(tmp_path)
+    assert_same_state(ql.load(tmp_path), quantized())
+
+
+def test_a_dtype_for_a_packed_format_is_refused_before_loading(tmp_path, capsys):
+    assert main(["export", str(tmp_path / "absent"), str(tmp_path / "out"), "--dtype=float16"]) == 1
+    assert "dtype is for the dense format: gptq keeps each tensor's own type" in capsys.readouterr().err
+    with pytest.raises(ValueError, match=r"dtype must be torch\.float32, .* got 'float16'"):
+        ql.export(quantized(), tmp_path, "dense", dtype="float16")
 
 
 @pytest.mark.parametrize("load", [ql.load, AutoModelForCausalLM.from_pretrained])
