@@ -9,17 +9,10 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-COMMANDS = (
-    "generate",
-    "quantize",
-    "finetune",
-    "perplexity",
-    "export",
-    "check",
-)
+COMMANDS = ("generate", "quantize", "finetune", "perplexity", "export", "check")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "quantlinear", description="Run language models on 2-bit and 4-bit weights."
     )
@@ -29,7 +22,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
     try:
         return arguments.run(arguments) or 0
     except BrokenPipeError:
