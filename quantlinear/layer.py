@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from quantlinear import ops
+from quantlinear.averaging import watch_for_averaging
 from quantlinear.config import QuantConfig
 from quantlinear.lazy_weight import READ_ONLY, LazyWeight
 from quantlinear.ops.functional import call_single
 from quantlinear.quantizers import quantize_weight
 from quantlinear.weight import PackedWeight, WeightFormat
-from quantlinear.weight.gptq import from_gptq
 from quantlinear.weight.packed import TENSOR_NAMES
+
+Model = TypeVar("Model", bound=nn.Module)
 
 
 class QuantLinear(nn.Linear):
@@ -93,7 +95,7 @@ class QuantLinear(nn.Linear):
         in_features: int | None = None,
     ) -> QuantLinear:
         """Convert GPTQ's tensors without requantizing. See `quantlinear.ops.from_gptq`."""
-        weight = from_gptq(
+        weight = ops.from_gptq(
             qweight, qzeros, scales, g_idx, bits, version, group_size=group_size, in_features=in_features
         )
         return cls.from_packed(weight, bias, scales.dtype)
@@ -159,9 +161,11 @@ class QuantLinear(nn.Linear):
             nn.init.zeros_(self.bias)
 
     def requires_grad_(self, requires_grad: bool = True) -> QuantLinear:
-        if self.bias is not None:
-            self.bias.requires_grad_(requires_grad)
-        return self
+        return set_trainable(self, requires_grad)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        watch_for_averaging()
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.format}"
@@ -230,6 +234,24 @@ class QuantLinear(nn.Linear):
             raise ValueError(f"the saved weight lacks {', '.join(missing)}")
         PackedWeight(saved, **tensors).check()
         return saved
+
+
+def packed_keys(model: nn.Module, where: Callable[[QuantLinear], bool] = lambda layer: True) -> list[str]:
+    """The names of all tensors of the model's packed layers but their biases."""
+    return [
+        f"{name}.{part}"
+        for name, layer in model.named_modules(remove_duplicate=False)
+        if isinstance(layer, QuantLinear) and where(layer)
+        for part in (*layer.format.tensor_specs(), "record")
+    ]
+
+
+def set_trainable(model: Model, requires_grad: bool = True) -> Model:
+    """`nn.Module.requires_grad_`, which would raise at the first packed tensor. Those stay frozen."""
+    for parameter in model.parameters():
+        if parameter.is_floating_point() or parameter.is_complex():
+            parameter.requires_grad_(requires_grad)
+    return model
 
 
 def _zero_weight(format: WeightFormat, device: torch.device | str | None) -> PackedWeight:

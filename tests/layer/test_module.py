@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.optim import swa_utils
 
 from quantlinear import QuantConfig, QuantLinear
 from tests.layer.helpers import known_layer
@@ -127,6 +128,28 @@ def test_copies_outlive_the_original(duplicate, device):
     layer.qweight.zero_()
     del layer
     assert torch.equal(twin(x), expected)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"avg_fn": swa_utils.get_ema_avg_fn(0.5)},
+        {"multi_avg_fn": swa_utils.get_ema_multi_avg_fn(0.5), "use_buffers": True},
+        {"multi_avg_fn": swa_utils.get_swa_multi_avg_fn()},  # a GPU's default
+    ],
+    ids=["swa", "ema", "ema with buffers", "swa in lists"],
+)
+def test_averaging_a_model_averages_its_floats_alone(options):
+    layer, _ = known_layer("cpu", Recipe(4, 64, "coded", True, torch.float32), bias=True)
+    model = nn.Sequential(layer)
+    averaged = copy.deepcopy(swa_utils.AveragedModel(model, **options))
+    expected = snapshot(model) | {"0.bias": torch.full((256,), 2.0)}
+    for value in (1.0, 3.0):
+        layer.bias.data.fill_(value)
+        averaged.update_parameters(model)
+    assert_same_state(snapshot(averaged.module), expected)
+    assert_same_state(snapshot(model), expected | {"0.bias": layer.bias.data})
 
 
 def test_a_new_layer_is_all_zeros(device):
