@@ -2,7 +2,7 @@
 
 echo "The lighthouse cat is" | python examples/serve_nf4.py merged --max-memory 0=20GiB cpu=30GiB
 
-`quantlinear export BASE merged --adapter ADAPTER --format dense` writes such a model.
+`quantlinear export BASE merged --lora ADAPTER --format dense` writes such a model.
 """
 
 import argparse

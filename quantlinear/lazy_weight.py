@@ -77,5 +77,5 @@ class LazyWeight(Tensor):
 _WRITES = (Tensor.data.__set__, Tensor.share_memory_)  # type: ignore[attr-defined]
 _NEED_MEMORY = (
     *(Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__, Tensor.__format__),
-    *(Tensor.__deepcopy__, Tensor.__reduce_ex__, Tensor.contiguous),
+    *(Tensor.__deepcopy__, Tensor.__reduce_ex__, Tensor.contiguous, Tensor.untyped_storage, Tensor.storage),
 )

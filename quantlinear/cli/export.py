@@ -35,12 +35,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from quantlinear.formats.writing import check_unused
+    from quantlinear.hf.export import check_options
 
     folder = arguments.folder or arguments.output
+    dtype = getattr(torch, arguments.dtype) if arguments.dtype in options.DTYPES else arguments.dtype
+    check_options(arguments.format, dtype)
     check_unused(folder)
     config = options.base_config(arguments)
     model = quantlinear.load(arguments.model, config, **options.given(arguments, "revision"))
-    dtype = getattr(torch, arguments.dtype) if arguments.dtype in options.DTYPES else arguments.dtype
     quantlinear.export(
         options.adapted(model, arguments), folder, arguments.format, dtype=dtype, base=arguments.base
     )

@@ -2,22 +2,27 @@
 
 import warnings
 from collections.abc import Mapping
+from glob import escape
 from typing import Any
 
 from quantlinear.hf.source import Source, open_source
 
 ADAPTER_CONFIG = "adapter_config.json"
-# Names the adapters of a folder, and the active ones. Configs are all that is downloaded up front.
+# Names a folder's "adapters" and the "active" ones, and says whether its base was "marked" as below.
 ADAPTER_LIST = "quantlinear_adapters_config.json"
 # In the config of a base that was saved with its adapters. Saving another model there clears it.
 HAS_ADAPTERS = "quantlinear_adapters"
+_NAME_LISTS = ("adapters", "active")
 
 
 def base_source(source: Source, hub_options: Mapping[str, Any]) -> Source:
     """The source itself or, if it holds an adapter and no model, the model that the adapter names."""
-    adapter = None if source.read("config.json") is not None else source.read(ADAPTER_CONFIG)
-    if adapter is None:
+    if source.read("config.json") is not None or not (listed := _read_list(source)):
         return source
+    first = _subfolder((listed["active"] or listed["adapters"])[0])
+    path = "/".join(filter(None, (first, ADAPTER_CONFIG)))
+    source.folder.download([escape(path)])
+    adapter = source.read(path) or {}
     name = adapter.get("base_model_name_or_path")
     if not name or not isinstance(name, str):
         raise ValueError(
@@ -30,11 +35,11 @@ def base_source(source: Source, hub_options: Mapping[str, Any]) -> Source:
 
 def with_adapters(model: Any, source: Source) -> Any:
     """The model, or a PEFT model around it with the source's adapters."""
-    listed = source.read(ADAPTER_LIST)
-    if listed is None and source.read(ADAPTER_CONFIG) is None:
+    listed = _read_list(source)
+    if listed is None:
         return model
     base = source.read("config.json")
-    if listed is not None and base is not None and not base.get(HAS_ADAPTERS):
+    if listed.get("marked") and base is not None and not base.get(HAS_ADAPTERS):
         warnings.warn(
             f"{source.name} holds adapters of a model that has since been saved over, so they are left out. "
             "quantlinear.inject_lora can still add them",
@@ -43,19 +48,30 @@ def with_adapters(model: Any, source: Source) -> Any:
         return model
     from quantlinear.lora.inject import inject_lora
 
-    names: Any
-    active: Any
-    names, active = (listed.get("adapters"), listed.get("active")) if listed else (["default"], ["default"])
-    if not (_are_names(names) and names and _are_names(active) and set(active) <= set(names)):
-        raise ValueError(f'{source.folder.path / ADAPTER_LIST} must list "adapters" and the "active" ones')
-    for name in names:
-        parts = source.options.get("subfolder"), None if name == "default" else name
+    active = listed["active"]
+    for name in listed["adapters"]:
+        parts = source.options.get("subfolder"), _subfolder(name)
         options = source.options | {"subfolder": "/".join(filter(None, parts))}
         model = inject_lora(model, source.name, name, **options)
     if active:
         model.set_adapter(active[0], inference_mode=True)
         model.base_model.set_adapter(active if active[1:] else active[0], inference_mode=True)
     return model
+
+
+def _read_list(source: Source) -> dict[str, Any] | None:
+    """PEFT alone writes no list, and then the adapter at the top of the folder is the only one."""
+    if not source.folder.find(ADAPTER_LIST):
+        return None if source.read(ADAPTER_CONFIG) is None else dict.fromkeys(_NAME_LISTS, ("default",))
+    listed = source.read(ADAPTER_LIST) or {}
+    names, active = (listed.get(key, "") for key in _NAME_LISTS)
+    if not (_are_names(names) and names and _are_names(active) and set(active) <= set(names)):
+        raise ValueError(f'{source.folder.path / ADAPTER_LIST} must list "adapters" and the "active" ones')
+    return listed
+
+
+def _subfolder(name: str) -> str | None:
+    return None if name == "default" else name
 
 
 def is_adapter_name(name: Any) -> bool:

@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
 from quantlinear import ops
+from quantlinear.derived import plain_class
 from quantlinear.formats import to_gptq
 from quantlinear.formats.checkpoint import naming
 from quantlinear.formats.files import StoredTensor
@@ -22,11 +23,9 @@ from quantlinear.formats.writing import SHARD_BYTES, new_folder, write_json, wri
 from quantlinear.hf.quantizer import mark_quantized
 from quantlinear.hf.source import open_source
 from quantlinear.hf.tokenizer import copy_tokenizer
-from quantlinear.layer import QuantLinear
-from quantlinear.parallel import refuse_if_sharded
+from quantlinear.layer import QuantLinear, packed_keys
 from quantlinear.selection import is_dense_linear, is_transposed
 from quantlinear.weight import FLOAT_DTYPES, PackedWeight
-from quantlinear.weight.packed import TENSOR_NAMES
 
 FORMATS = ("gptq", "dense", "quantlinear")
 # By key, float32 tensors to write in the place of the model's own. A packed layer's is `[out, in]`.
@@ -42,14 +41,7 @@ def export(
     shard_bytes: int = SHARD_BYTES,
     values: Values | None = None,
 ) -> None:
-    """Write the model and its tokenizer to a new or empty folder, one tensor at a time.
-
-    "gptq" keeps the codes, for gptqmodel and other GPTQ readers; a layer that it cannot hold exactly is
-    refused. "dense" is for transformers alone, in float32 unless `dtype` asks for rounding to 16 bits.
-    "quantlinear" is `save_pretrained`. `values` are for the dense format.
-    """
-    check_options(format, dtype)
-    refuse_if_sharded(model, "export")
+    """The options are those of `quantlinear.export`, and checked. `values` are for the dense format."""
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"export takes a transformers model, got {type(model).__name__}")
     with new_folder(Path(folder).expanduser()) as staged:
@@ -65,9 +57,11 @@ def export(
 def check_options(format: str, dtype: object) -> None:
     if format not in FORMATS:
         raise ValueError(f"format must be one of {FORMATS}, got {format!r}")
-    if dtype is not None and (format != "dense" or dtype not in FLOAT_DTYPES):
+    if dtype is not None and format != "dense":
+        raise ValueError(f"dtype is for the dense format: {format} keeps each tensor's own type")
+    if dtype not in (None, "auto", *FLOAT_DTYPES):
         raise ValueError(
-            f"dtype is for the dense format, and one of {FLOAT_DTYPES}; got {dtype} for {format}"
+            f'dtype must be torch.float32, torch.float16, torch.bfloat16 or "auto", got {dtype!r}'
         )
 
 
@@ -82,7 +76,7 @@ def _write_foreign(
         if (part := getattr(config, name)) is not None:
             part.dtype = config.dtype
     with torch.device("meta"):
-        plain = type(model)(deepcopy(config))  # what the reader will build
+        plain = plain_class(model)(deepcopy(config))  # what the reader will build
     layers = {
         name: m for name, m in model.named_modules(remove_duplicate=False) if isinstance(m, QuantLinear)
     }
@@ -111,7 +105,7 @@ def _float_tensors(
     values: Values,
 ) -> dict[str, StoredTensor]:
     """All but the packed weights, which must be just what the plain architecture has besides them."""
-    packed = {f"{name}.{part}" for name in layers for part in (*TENSOR_NAMES, "record")}
+    packed = set(packed_keys(model))
     state = {key: tensor for key, tensor in model.state_dict(keep_vars=True).items() if key not in packed}
     shapes = {key: tensor.shape for key, tensor in plain.state_dict().items()}
     for key, tensor in state.items():

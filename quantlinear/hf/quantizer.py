@@ -11,11 +11,13 @@ from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from quantlinear.config import QuantConfig
+from quantlinear.derived import derived, plain_class
 from quantlinear.formats.checkpoint import Checkpoint, layers_with
 from quantlinear.formats.files import open_tensors
 from quantlinear.hf.audit import Audit
 from quantlinear.hf.config import METHOD, QuantLinearConfig
 from quantlinear.hf.on_load import QuantizeOnLoad, awaits_weight
+from quantlinear.hf.packed_model import packed_methods
 from quantlinear.hf.placement import offload_tied, place_layers, untie
 from quantlinear.layer import QuantLinear
 
@@ -47,7 +49,7 @@ class QuantLinearQuantizer(HfQuantizer):
         else:
             layers = _saved_layers(files) if plan is None else plan
             self._native = any(layer.native for layer in layers.values())
-            audit.spare = place_layers(model, layers, rename=not self._native)
+            audit.spare = place_layers(model, layers, self._native)
             audit.refuse_leftovers = bool(layers)
             # Told this, transformers reads one tensor at a time and casts floats to the model's dtype. Its
             # threads would each hold a layer in conversion, and compete with torch's own.
@@ -134,6 +136,8 @@ def _attach(model: PreTrainedModel, quantizer: QuantLinearQuantizer) -> None:
         if isinstance(part, PreTrainedModel):
             # transformers refuses half() and float() where `is_quantized` is set. Our layers survive casts.
             vars(part).update(hf_quantizer=quantizer, quantization_method=METHOD, is_quantized=False)
+            if type(part) is plain_class(part):
+                part.__class__ = derived(plain_class(part), packed_methods)
             for name, module in part.named_modules():
                 if isinstance(module, QuantLinear):
                     untie(part, f"{name}.weight")

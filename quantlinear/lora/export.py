@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from quantlinear import ops
 from quantlinear.config import QuantConfig
-from quantlinear.derived import plain_class
 from quantlinear.formats.checkpoint import naming
 from quantlinear.formats.writing import SHARD_BYTES, check_unused, new_folder
 from quantlinear.hf import export as plain
@@ -22,7 +21,7 @@ from quantlinear.hf.quantizer import mark_quantized
 from quantlinear.layer import QuantLinear
 from quantlinear.lora.ranks import refuse_if_fsdp
 from quantlinear.lora.report import MergeReport
-from quantlinear.lora.saving import base_of, list_adapters
+from quantlinear.lora.saving import base_of, list_adapters, save_adapters
 from quantlinear.lora.unwrap import Unwrapped, has_adapters, unwrap
 from quantlinear.lora.updates import Update, dequantized, float_base, updates_of
 from quantlinear.parallel import refuse_if_sharded
@@ -50,7 +49,7 @@ def export(
         base: the float model that this one was quantized from, to merge into in place of the packed weights.
         requantize: merge, and then quantize the adapted layers so, for one of the packed formats.
     """
-    plain.check_options(format, None if dtype == "auto" and format == "dense" else dtype)
+    plain.check_options(format, dtype)
     refuse_if_sharded(model, "export")
     if not (isinstance(model, nn.Module) and has_adapters(model)):
         if base is not None or requantize is not None or isinstance(dtype, str):
@@ -98,8 +97,8 @@ def _export_beside(model: nn.Module, folder: Path, format: str, shard_bytes: int
         raise TypeError("to save adapters beside their base, pass the PeftModel that holds them")
     with new_folder(folder) as staged:
         plain.export(base_of(model), staged, format, shard_bytes=shard_bytes)
-        plain_class(model).save_pretrained(model, str(staged))
-        list_adapters(model, staged)
+        save_adapters(model, staged)
+        list_adapters(model, staged, with_base=True)
 
 
 def _untie_if_changed(unwrapped: Unwrapped) -> None:

@@ -14,11 +14,11 @@ from peft import LoraConfig
 from torch import Tensor
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainingArguments, set_seed
 
-from quantlinear.derived import plain_class
 from quantlinear.formats.files import read_json
 from quantlinear.formats.writing import write_json
 from quantlinear.lora.data import collate, windows
 from quantlinear.lora.prepare import prepare_for_training
+from quantlinear.lora.saving import save_adapters
 from quantlinear.lora.settings import RUN_FILE, Settings
 
 
@@ -95,7 +95,7 @@ def finetune(
         callbacks: list[TrainerCallback] = [_Guard(trainable)]
         trainer = Trainer(adapted, arguments, collate, examples, callbacks=callbacks)  # type: ignore[arg-type]
         trainer.train(resume_from_checkpoint=checkpoint)
-    plain_class(adapted).save_pretrained(adapted, str(folder))
+    save_adapters(adapted, folder)
     print(f"the adapter is in {folder}", file=sys.stderr)
 
 

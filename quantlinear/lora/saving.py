@@ -6,6 +6,8 @@ the others in subfolders. One more file lists them.
 
 import os
 import warnings
+from functools import partial
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,10 @@ from transformers import PreTrainedModel
 
 from quantlinear.derived import derived, plain_class
 from quantlinear.formats.files import read_json
-from quantlinear.formats.settings import NATIVE
 from quantlinear.formats.writing import write_json
 from quantlinear.hf.adapters import ADAPTER_LIST, HAS_ADAPTERS
-from quantlinear.layer import QuantLinear
+from quantlinear.hf.packed_model import holds_other_model, refuse_to_overwrite
+from quantlinear.layer import QuantLinear, set_trainable
 from quantlinear.lazy_weight import READ_ONLY
 from quantlinear.lora.ranks import refuse_if_fsdp
 from quantlinear.lora.unwrap import shallow_copy, unwrap
@@ -51,34 +53,41 @@ def _saving_methods(plain: Any) -> dict[str, Any]:
         """
         refuse_if_sharded(self, "save")
         folder = Path(save_directory)
-        base = "state_dict" not in kwargs if base is None else base
-        if base and _holds_foreign_model(folder):
-            warnings.warn(f"{folder} holds another model, so only the adapter is saved there", stacklevel=2)
-            base = False
+        if base is None:
+            base = "state_dict" not in kwargs
+            if base and holds_other_model(folder):  # an error here would cost a script its training
+                warnings.warn(f"{folder} holds another model, so only the adapter is saved", stacklevel=2)
+                base = False
         if base:
+            refuse_to_overwrite(folder)
             refuse_if_fsdp(self, "save")
         packed = base_of(self) if base else None
-        plain.save_pretrained(self, os.fspath(folder), *args, **kwargs)
-        if packed is not None and kwargs.get("is_main_process", True):
-            packed.save_pretrained(folder, **{k: v for k, v in kwargs.items() if k == "max_shard_size"})
-            list_adapters(self, folder, kwargs.get("selected_adapters", args[1] if args[1:] else None))
+        options = signature(plain.save_pretrained).bind(self, folder, *args, **kwargs).arguments
+        save_adapters(self, folder, *args, **kwargs)
+        if options.get("is_main_process", True):
+            if packed is not None:
+                packed.save_pretrained(folder, **{k: v for k, v in kwargs.items() if k == "max_shard_size"})
+            list_adapters(self, folder, base, options.get("selected_adapters"))
 
     def push_to_hub(self: PeftModel, *args: Any, **kwargs: Any) -> Any:
         """Publish the adapters alone, as PEFT does: the base may not be the user's to publish."""
         refuse_if_sharded(self, "publish")
         twin = shallow_copy(self)
-        twin.__class__ = plain
-        return twin.push_to_hub(*args, **kwargs)
+        twin.save_pretrained = partial(self.save_pretrained, base=False)
+        return plain.push_to_hub(twin, *args, **kwargs)
 
-    return {"save_pretrained": save_pretrained, "push_to_hub": push_to_hub}
+    return {"save_pretrained": save_pretrained, "push_to_hub": push_to_hub, "requires_grad_": set_trainable}
 
 
-def _holds_foreign_model(folder: Path) -> bool:
-    config = folder / "config.json"
-    return (
-        config.is_file()
-        and (read_json(config).get("quantization_config") or {}).get("quant_method") != NATIVE
-    )
+def save_adapters(model: PeftModel, folder: Path, *args: Any, **kwargs: Any) -> None:
+    """PEFT's own saving. Each adapter names the base that it is on now, whichever it was made for."""
+    base = model.get_base_model()
+    name = getattr(base, "name_or_path", None) or None
+    for config in model.peft_config.values():
+        config.base_model_name_or_path = os.path.abspath(name) if name and os.path.isdir(name) else name
+        # The branches of one GPTQ repository hold different weights.
+        config.revision = getattr(getattr(base, "config", None), "_commit_hash", None)
+    plain_class(model).save_pretrained(model, os.fspath(folder), *args, **kwargs)
 
 
 def base_of(model: PeftModel) -> PreTrainedModel:
@@ -92,8 +101,14 @@ def base_of(model: PeftModel) -> PreTrainedModel:
     return base
 
 
-def list_adapters(model: Any, folder: Path, names: list[str] | None = None) -> None:
+def list_adapters(model: Any, folder: Path, with_base: bool, names: list[str] | None = None) -> None:
+    path = folder / "config.json"
+    config = read_json(path) if path.is_file() else {}
     names = names or list(model.peft_config)
     active = [name for name in model.base_model.active_adapters if name in names]
-    write_json(folder / ADAPTER_LIST, {"adapters": names, "active": active})
-    write_json(folder / "config.json", {**read_json(folder / "config.json"), HAS_ADAPTERS: True})
+    if model.base_model.active_adapters and not active:  # or the folder would load as its base alone
+        active = names[:1]
+    marked = with_base or bool(config.get(HAS_ADAPTERS))
+    write_json(folder / ADAPTER_LIST, {"adapters": names, "active": active, "marked": marked})
+    if with_base:
+        write_json(path, {**config, HAS_ADAPTERS: True})

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from quantlinear.lazy_weight import LazyWeight
+from quantlinear.parallel import refuse_if_sharded
 from quantlinear.parallel.shares import INPUTS, OUTPUTS, Share
 from quantlinear.weight.packed import TENSOR_NAMES
 
@@ -20,6 +22,20 @@ def cut_adapter(
             if (name := ".".join(path[:length])) in shares:
                 _check_variants(name, model.get_submodule(name), shares[name])
                 state[key] = _cut(name, path[length:], tensor, shares[name], rank)
+
+
+def withhold_adapter(model: nn.Module, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
+    """A post-hook of `state_dict`, from which PEFT would save one rank's part as if it were the adapter.
+
+    PEFT also asks for the keys when it loads one, so only the values are refused.
+    """
+
+    def refuse() -> Any:
+        refuse_if_sharded(model, "save the adapter of")
+
+    for key, tensor in state.items():
+        if key.startswith(prefix) and ".lora_" in key and not isinstance(tensor, nn.Parameter):
+            state[key] = LazyWeight(refuse, tensor.shape, tensor.dtype, tensor.device)
 
 
 def _check_variants(name: str, module: nn.Module, share: Share) -> None:

@@ -10,8 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 from transformers import PreTrainedConfig
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from quantlinear import ops
 from quantlinear.config import QuantConfig
@@ -20,10 +18,11 @@ from quantlinear.formats.checkpoint import Checkpoint, PackedLayer, naming
 from quantlinear.formats.files import StoredTensor
 from quantlinear.formats.heap import HeapTrimmer
 from quantlinear.parallel import MARK, refuse_if_sharded
-from quantlinear.parallel.adapters import bias_once, cut_adapter
+from quantlinear.parallel.adapters import bias_once, cut_adapter, withhold_adapter
 from quantlinear.parallel.exchange import Exchanges
 from quantlinear.parallel.shares import INPUTS, OUTPUTS, Share, divide
 from quantlinear.quantizers import quantize_weight
+from quantlinear.renaming import renamed
 from quantlinear.selection import choose_layers
 from quantlinear.weight import PackedWeight
 from quantlinear.weight.format import round_up
@@ -123,6 +122,7 @@ class RankPart:
         shares = self._division.shares
         Exchanges(model, shares, self._rank)
         model.register_load_state_dict_pre_hook(partial(cut_adapter, shares, self._rank))
+        model.register_state_dict_post_hook(withhold_adapter)
         for part in (model, model.base_model):
             vars(part)[MARK] = True
 
@@ -201,21 +201,16 @@ def _stored_keys(model: Any, checkpoint: Checkpoint) -> tuple[dict[str, str], se
     A packed layer goes by the `weight` that it replaces.
     """
     native = any(layer.native for layer in checkpoint.layers.values())
-    conversions = [] if native else get_model_conversion_mapping(model)
-    renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
-    converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
     state = model.state_dict()
     # Some writers give a packed layer a bias that the architecture lacks.
     known = state | {key.removesuffix("weight") + "bias": None for key in state if key.endswith(".weight")}
     keys, rearranged = {}, set()
-    for stored in (*checkpoint.tensors, *(f"{layer}.weight" for layer in checkpoint.layers)):
-        key, converted = rename_source_key(stored, renamings, converters, model.base_model_prefix, known)
-        if key not in known and stored in known:
-            key, converted = stored, None
-        if converted is None:
-            keys[key] = stored
-        else:
+    stored_keys = [*checkpoint.tensors, *(f"{layer}.weight" for layer in checkpoint.layers)]
+    for stored, (key, converted) in zip(stored_keys, renamed(model, stored_keys, known, native), strict=True):
+        if converted:
             rearranged.add(key.rpartition(".")[0])
+        else:
+            keys[key] = stored
     return keys, rearranged
 
 

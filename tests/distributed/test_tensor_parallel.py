@@ -146,7 +146,11 @@ def check_adapters_come_and_go(folder):
     with model.disable_adapter():
         assert torch.equal(logits(model), plain)
     assert torch.equal(logits(model.unload()), plain)
-    assert_close(logits(peft.PeftModel.from_pretrained(sharded(base), first)), logits(twins[0]))
+    plain_peft = peft.PeftModel.from_pretrained(sharded(base), first)
+    assert_close(logits(plain_peft), logits(twins[0]))
+    for safetensors in (True, False):
+        with pytest.raises(ValueError, match="load it without tp_plan"):
+            plain_peft.save_pretrained(folder / f"part{RANK}", safetensors)
 
     model = sharded(base)
     with pytest.raises(ValueError, match="DoRA needs whole rows"):

@@ -3,6 +3,7 @@
 import os
 from importlib.util import find_spec
 
+import peft
 import pytest
 import torch
 from accelerate import DistributedType, FullyShardedDataParallelPlugin
@@ -60,7 +61,7 @@ class NoInt16Collectives(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-def train(base, folder, resume=None, **options):
+def train(base, folder, resume=None, prepare=ql.prepare_for_training, **options):
     """Every step sees all rows, in any order. Unlike Adam, SGD shows a gradient of the wrong size."""
     AcceleratorState._reset_state(reset_partial_state=True)
     ranks = int(os.environ.get("WORLD_SIZE", 1))
@@ -87,7 +88,7 @@ def train(base, folder, resume=None, **options):
         state.local_process_index = state.process_index
     model = ql.load(base)
     torch.manual_seed(0)
-    trainer = AnyDeviceTrainer(ql.prepare_for_training(model, lora_config()), arguments, train_dataset=ROWS)
+    trainer = AnyDeviceTrainer(prepare(model, lora_config()), arguments, train_dataset=ROWS)
     trainer.train(resume)
     with NoInt16Collectives():
         trainer.save_model()
@@ -111,6 +112,10 @@ def assert_reaches_the_adapter(folder, resume=None, **options):
 def check_ddp(folder):
     trainer = assert_reaches_the_adapter(folder)
     assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+
+
+def check_ddp_after_plain_peft(folder):
+    assert_reaches_the_adapter(folder, prepare=peft.get_peft_model)
 
 
 def check_fsdp2(folder):
@@ -149,5 +154,5 @@ def test_loading_on_one_rank_only_is_refused(monkeypatch):
     model = quantized()
     monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
     monkeypatch.setenv("FSDP_CPU_RAM_EFFICIENT_LOADING", "true")
-    with pytest.raises(ValueError, match="set it to false" if torch.__version__ >= "2.12" else "upgrade"):
+    with pytest.raises(ValueError, match="set it to false" if torch.__version__ >= "2.13" else "upgrade"):
         ql.prepare_for_training(model, lora_config())

@@ -23,7 +23,15 @@ from tests.adapters import (
     randomize,
     save_adapter,
 )
-from tests.models import assert_same_state, dense_twin, logits, packed_layers, relative_error, tiny_model
+from tests.models import (
+    assert_same_state,
+    dense_twin,
+    edited,
+    logits,
+    packed_layers,
+    relative_error,
+    tiny_model,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 NF4 = ql.QuantConfig(4, 64, "nf4")
@@ -100,7 +108,40 @@ def test_an_adapter_alone_finds_its_base_and_overwrites_no_model(tmp_path):
     assert torch.equal(logits(ql.load(tmp_path / "adapter", NF4)), logits(model))
     with pytest.warns(UserWarning, match="holds another model"):
         model.save_pretrained(tmp_path / "float")
+    assert torch.equal(logits(ql.load(tmp_path / "float", NF4)), logits(model))
+    with pytest.raises(FileExistsError, match="saving would destroy it"):
+        model.save_pretrained(tmp_path / "float", base=True)
     assert (tmp_path / "float/model.safetensors").read_bytes() == weights
+
+
+@pytest.mark.parametrize("target", ["alone", "base"])
+def test_named_adapters_saved_alone_reload_as_they_were_active(target, tmp_path):
+    quantized().save_pretrained(tmp_path / "base")
+    model = ql.load(tmp_path / "base")
+    for seed, name in enumerate(("chat", "code", "default")):
+        model = randomize(ql.prepare_for_training(model, lora_config(), name), name, seed).eval()
+        model.save_pretrained(tmp_path / target, base=False)
+        assert torch.equal(logits(ql.load(tmp_path / target)), logits(model))
+    model.save_pretrained(tmp_path / target, base=False, selected_adapters=["code"])
+    model.set_adapter("code")
+    loaded = ql.load(tmp_path / target)
+    assert list(loaded.peft_config) == ["code"] and torch.equal(logits(loaded), logits(model))
+
+
+def test_a_saved_adapter_names_the_base_that_it_is_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    quantized().save_pretrained("base")
+    save_adapter("old")
+    with edited(tmp_path / "old/adapter_config.json") as config:
+        config.update(base_model_name_or_path=str(tmp_path / "gone"), revision="old-branch")
+    model = ql.inject_lora(ql.load("base"), "old")
+    model.save_pretrained("new", base=False)
+    monkeypatch.chdir(tmp_path / "old")
+    assert torch.equal(logits(ql.load(tmp_path / "new")), logits(model))
+    assert peft.PeftConfig.from_pretrained(tmp_path / "new").revision is None
+    model.config._commit_hash = "a" * 40  # as after a load from the hub
+    model.save_pretrained(tmp_path / "pinned", base=False, save_embedding_layers=False)
+    assert peft.PeftConfig.from_pretrained(tmp_path / "pinned").revision == "a" * 40
 
 
 def test_the_inner_model_is_not_saved_with_wrappers_in_it(tmp_path):

@@ -181,8 +181,28 @@ def test_prepare_for_training_upcasts_nothing():
     assert calls.loras == calls.weights == FUSED_CALLS + [3, 1, 2] * 2
 
 
-def test_distributed_data_parallel_takes_the_model():
-    model = randomize(ql.prepare_for_training(quantized(), lora_config()))
+def test_a_whole_model_can_be_frozen_and_thawed():
+    model = ql.prepare_for_training(quantized("qwen2"), lora_config())
+    for part in (model, model.get_base_model(), model.get_base_model().model):
+        for wanted in (False, True):
+            assert part.requires_grad_(wanted) is part
+            assert all(p.requires_grad == (wanted and p.is_floating_point()) for p in part.parameters())
+
+
+def test_an_average_of_an_adapted_model_has_the_mean_adapter():
+    model = randomize(ql.prepare_for_training(quantized(), lora_config())).eval()
+    averaged, expected = torch.optim.swa_utils.AveragedModel(model), logits(model)
+    logits(averaged.module)  # which fills fusion's memos
+    for factor in (0.5, 3):
+        for key, parameter in model.named_parameters():
+            parameter.data *= factor if "lora_B" in key else 1
+        averaged.update_parameters(model)
+    assert_close(logits(averaged.module), expected)
+
+
+@pytest.mark.parametrize("prepare", [ql.prepare_for_training, peft.get_peft_model])
+def test_distributed_data_parallel_takes_the_model(prepare):
+    model = randomize(prepare(quantized(), lora_config()))
     expected = gradients(model)
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
