@@ -8,6 +8,7 @@ from torch import nn
 
 from quantlinear import fusion
 from quantlinear.lora.checks import check_config, check_name, restoring_on_error
+from quantlinear.lora.loss import use_lean_loss
 from quantlinear.lora.offloaded import seeming_resident
 from quantlinear.lora.ranks import check_launch, prepare_for_ranks
 from quantlinear.lora.saving import adopt
@@ -33,6 +34,7 @@ def prepare_for_training(
     adapted.peft_config[name].inference_mode = False
     if checkpointing:
         _enable_checkpointing(adapted.get_base_model())
+    use_lean_loss(adapted.get_base_model())
     prepare_for_ranks(adapted)
     return fusion.fuse(adopt(adapted)).train()
 
