@@ -17,7 +17,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--tokenizer", help="hub name or folder, for a model that comes without one")
     options.add_placement(parser)
     options.add_quantization(parser)
-    group = parser.add_argument_group("training")
+    group = parser.add_argument_group("training", conflict_handler="resolve")
+    group.add_argument(
+        "--dtype",
+        choices=options.DTYPES,
+        help="of activations and float weights (default: the model's, but float32 on a CPU unless the model "
+        "is bfloat16 and the CPU has instructions for that)",
+    )
     for option in fields(Settings):
         described = f"{option.metadata['help']} (default: {option.default})"
         group.add_argument(f"--{option.name.replace('_', '-')}", type=type(option.default), help=described)
@@ -35,20 +41,19 @@ def run(arguments: Namespace) -> None:
     settings = Settings(**options.given(arguments, *(option.name for option in fields(Settings))))
     from quantlinear.hf.tokenizer import load_tokenizer
     from quantlinear.lora.data import read_documents
-    from quantlinear.lora.finetune import check_output, describe_run, finetune
+    from quantlinear.lora.finetune import check_output, describe_run, finetune, in_training_dtype
 
     revision = {} if arguments.tokenizer else options.given(arguments, "revision")
     documents = read_documents(
         arguments.data, load_tokenizer(arguments.tokenizer or arguments.model, **revision)
     )
     name = options.model_name(arguments)
-    loading = options.load_options(arguments, float32_on_cpu=True)  # where nothing scales a float16 loss
     identity = {"model": name, "revision": arguments.revision, "quantization": config and vars(config)}
-    described = describe_run(settings, documents, **identity, target=arguments.target)
+    described = describe_run(settings, documents, **identity, target=arguments.target, dtype=arguments.dtype)
     check_output(arguments.output, described, arguments.resume)
-    model = quantlinear.load(name, config, **loading)
+    model = quantlinear.load(name, config, **options.load_options(arguments))
     finetune(
-        model,
+        model if arguments.dtype else in_training_dtype(model),
         documents,
         arguments.output,
         settings,

@@ -1,16 +1,21 @@
 """Training text, from a plain text or JSON Lines file to windows of token ids."""
 
 import json
-from collections.abc import Iterator, Sequence
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterator, MutableSequence, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 JSON_LINES = (".jsonl", ".ndjson", ".json")
 IGNORED = -100  # the label that transformers leaves out of the loss
+# Characters that are tokenized at a time, and those on each side that give them their context.
+_PIECE, _MARGIN = 1 << 17, 1 << 10
 
 
 def read_documents(path: Path, tokenizer: Any, verbatim: bool = False) -> list[Tensor]:
@@ -29,7 +34,7 @@ def read_documents(path: Path, tokenizer: Any, verbatim: bool = False) -> list[T
         raise ValueError(f"{path} holds no text")
     if path.suffix.lower() not in JSON_LINES:
         if verbatim:
-            return [_checked(tokenizer(text.rstrip(), verbose=False).input_ids)]
+            return [_checked(_token_ids(text.rstrip(), tokenizer))]
         return [_encode_text("\n".join(lines.values()), tokenizer)]
     documents = []
     for number, line in lines.items():
@@ -60,10 +65,37 @@ def _encode_record(line: str, tokenizer: Any) -> Tensor:
 
 
 def _encode_text(text: str, tokenizer: Any) -> Tensor:
-    ids = tokenizer(text, verbose=False).input_ids
-    if tokenizer.eos_token_id is not None and ids[-1:] != [tokenizer.eos_token_id]:
+    ids = _token_ids(text, tokenizer)
+    if tokenizer.eos_token_id is not None and tokenizer.eos_token_id not in ids[-1:]:
         ids.append(tokenizer.eos_token_id)
     return _checked(ids)
+
+
+def _token_ids(text: str, tokenizer: Any) -> MutableSequence[int]:
+    """A tokenizer takes 150 bytes for each character, so a long text goes in pieces if they fit together."""
+    ids = _in_pieces(text, tokenizer) if len(text) > _PIECE and getattr(tokenizer, "is_fast", False) else None
+    if ids is None:
+        return tokenizer(text, verbose=False).input_ids
+    sample = tokenizer("a", return_special_tokens_mask=True)
+    own = [index for index, added in enumerate(sample.special_tokens_mask) if not added]
+    return array("i", sample.input_ids[: own[0]]) + ids + array("i", sample.input_ids[own[-1] + 1 :])
+
+
+def _in_pieces(text: str, tokenizer: Any) -> "array[int] | None":
+    ids, seam = array("i"), None
+    for start in range(0, len(text), _PIECE):
+        first, stop = max(0, start - _MARGIN), start + _PIECE
+        piece = tokenizer(
+            text[first : stop + _MARGIN], add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        places = [first + begin for begin, _ in piece.offset_mapping]
+        low, high = bisect_left(places, start), bisect_left(places, stop) if stop < len(text) else len(places)
+        tokens = list(zip(places, piece.input_ids, strict=True))
+        if start and (not low or tokens[low - 1 : low + 1] != seam):  # a word that outruns the margin
+            return None
+        ids.extend(piece.input_ids[low:high])
+        seam = tokens[high - 1 : high + 1]
+    return ids
 
 
 def _encode_messages(messages: Any, tokenizer: Any) -> Tensor:
@@ -80,10 +112,10 @@ def _encode_messages(messages: Any, tokenizer: Any) -> Tensor:
     return _checked(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
 
 
-def _checked(ids: list[int]) -> Tensor:
+def _checked(ids: Sequence[int]) -> Tensor:
     if len(ids) < 2:
         raise ValueError("the text has fewer than two tokens, so nothing can be predicted")
-    return torch.tensor(ids, dtype=torch.int32)
+    return torch.from_numpy(numpy.array(ids, numpy.int32))
 
 
 def windows(documents: Sequence[Tensor], length: int) -> Iterator[Tensor]:

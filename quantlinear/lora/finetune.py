@@ -99,13 +99,21 @@ def finetune(
     print(f"the adapter is in {folder}", file=sys.stderr)
 
 
+def in_training_dtype(model: PreTrainedModel) -> PreTrainedModel:
+    """A CPU trains in float32, unless both it and the model have bfloat16. Emulating that is far slower."""
+    has_bfloat16 = model.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+    return model.float() if model.device.type == "cpu" and not has_bfloat16 else model
+
+
 def _training_arguments(settings: Settings, folder: Path, model: PreTrainedModel) -> TrainingArguments:
     devices = {parameter.device for parameter in model.parameters()}
     on_gpu = model.device.type == "cuda"
     if len(devices) == 1 and model.device.index:
         raise ValueError(f"Trainer works on the first GPU: choose {model.device} with CUDA_VISIBLE_DEVICES")
-    mixed = on_gpu and model.dtype != torch.float32
-    bf16 = mixed and torch.cuda.is_bf16_supported(including_emulation=False)
+    mixed = model.dtype != torch.float32
+    if model.dtype == torch.float16 and not on_gpu:
+        raise ValueError("float16 gradients would underflow, as only a GPU scales the loss: use bfloat16")
+    bf16 = mixed and (not on_gpu or torch.cuda.is_bf16_supported(including_emulation=False))
     arguments = TrainingArguments(
         str(folder),
         learning_rate=settings.learning_rate,

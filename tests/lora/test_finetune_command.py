@@ -7,9 +7,14 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from tokenizers import Tokenizer, pre_tokenizers
+from tokenizers.models import BPE
+from tokenizers.processors import TemplateProcessing
+from tokenizers.trainers import BpeTrainer
 
 import quantlinear as ql
 from quantlinear.cli import main
+from quantlinear.lora import data
 from quantlinear.lora.data import collate, read_documents, windows
 from tests.adapters import assert_close, quantized
 from tests.models import dense_twin, logits, tiny_model, tiny_tokenizer
@@ -86,10 +91,32 @@ def test_a_run_killed_while_saving_resumes_exactly(finetune, tmp_path, monkeypat
         )
 
 
+@pytest.mark.parametrize(
+    ("stored", "instructions", "trained"),
+    [("bfloat16", True, "bfloat16"), ("bfloat16", False, "float32"), ("float16", True, "float32")],
+)
+def test_the_default_dtype_on_a_cpu_is_the_one_in_the_help(
+    stored, instructions, trained, tmp_path, monkeypatch, capsys
+):
+    with pytest.raises(SystemExit):
+        main(["finetune", "--help"])
+    assert "but float32 on a CPU unless the model is bfloat16" in " ".join(capsys.readouterr().out.split())
+    tiny_model(dtype=getattr(torch, stored)).save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "a.txt").write_text("Some text")
+    runs = []
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: instructions)
+    monkeypatch.setattr(transformers.Trainer, "train", lambda trainer, **_: runs.append(trainer))
+    paths = str(tmp_path), str(tmp_path / "a.txt"), f"--output={tmp_path / 'out'}"
+    assert main(["finetune", *paths, "--device=cpu", "--bits=4"]) == 0
+    assert (runs[0].model.dtype, runs[0].args.bf16) == (getattr(torch, trained), trained == "bfloat16")
+
+
 def test_no_folder_is_overwritten_or_resumed_with_other_settings(finetune, tmp_path):
     finetune("--max-steps=1")
     assert "rank=4, not 8" in finetune("--max-steps=1", "--resume", "--rank=8", status=1).err
     assert "other data" in finetune("--max-steps=1", "--resume", lines=LINES[1:], status=1).err
+    assert "dtype=None" in finetune("--max-steps=1", "--resume", "--dtype=bfloat16", status=1).err
     assert "not an empty folder" in finetune("--resume", output=".", status=1).err
 
 
@@ -99,6 +126,7 @@ def test_no_folder_is_overwritten_or_resumed_with_other_settings(finetune, tmp_p
         (["--rank=0"], "rank must be at least 1"),
         (["--dropout=1"], "below 1"),
         (["--learning-rate=nan"], "learning_rate must be"),
+        (["--dtype=float16"], "would underflow"),
         (["--target=c_attn"], "not found"),
         (["--learning-rate=1e30"], "training diverged"),
     ],
@@ -149,6 +177,23 @@ def test_records_become_the_expected_tokens(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "a\u2028b"}\n' + LINES[-1], encoding="utf-8")
     texts = [tokenizer.decode(ids) for ids in read_documents(tmp_path / "a.jsonl", tokenizer)]
     assert texts == ["a<unk>b</s>", "[user]Hi</s>[assistant]Hello there</s>"]
+
+
+@pytest.mark.parametrize("splitter", [pre_tokenizers.ByteLevel(), pre_tokenizers.Metaspace(split=False)])
+@pytest.mark.parametrize("run", ["", "a" * 333])
+def test_a_long_text_is_read_in_pieces_with_the_tokens_of_the_whole(splitter, run, tmp_path, monkeypatch):
+    text = "\n".join(f" Line {number}: na\xefve  aaaa \U0001f600 {number**3}" for number in range(60)) + run
+    core = Tokenizer(BPE())
+    core.pre_tokenizer = splitter
+    trainer = BpeTrainer(vocab_size=90, special_tokens=["<s>", "</s>"], max_token_length=5)
+    core.train_from_iterator([text], trainer)
+    core.post_processor = TemplateProcessing("<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 1)])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
+    monkeypatch.setattr(data, "_PIECE", 101)
+    monkeypatch.setattr(data, "_MARGIN", 30)
+    (tmp_path / "a.txt").write_text(text, encoding="utf-8")
+    assert read_documents(tmp_path / "a.txt", tokenizer)[0].tolist() == tokenizer(text).input_ids
+    assert (data._in_pieces(text, tokenizer) is None) == bool(run)
 
 
 @pytest.mark.parametrize("tokens", [2, 4, 5, 7, 8])
