@@ -183,7 +183,9 @@ def fetch(model: nn.Module, key: str) -> Tensor:
 
 def _cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     cast = tensor.to(dtype)
-    if dtype == torch.float16 != tensor.dtype and not torch.equal(cast.isinf(), tensor.isinf()):
+    narrowed = dtype == torch.float16 != tensor.dtype and cast.numel()
+    # The extremes cost no memory. Infinities that the tensor had before are no fault.
+    if narrowed and not all(map(torch.isfinite, cast.aminmax())) and (cast.isinf() != tensor.isinf()).any():
         raise ValueError(f"{name} has values beyond float16's range: export as float32 or bfloat16")
     return cast
 

@@ -114,7 +114,7 @@ def _untie_if_changed(unwrapped: Unwrapped) -> None:
 
 def _measured(report: MergeReport, key: str, update: Update, dtype: torch.dtype) -> Tensor:
     before, after = update()
-    report.add(key, before, after, after.to(dtype))
+    report.add(key, before, after, dtype)
     return after
 
 

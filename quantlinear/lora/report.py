@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from quantlinear.weight.packed import SLAB_WEIGHTS
+
 # Up to this relative error, an update counts as having survived.
 SURVIVES = 0.05
 
@@ -20,9 +22,17 @@ class MergeReport:
     written_as: str
     _squares: dict[str, tuple[float, float]] = field(default_factory=dict, repr=False)
 
-    def add(self, key: str, base: Tensor, merged: Tensor, written: Tensor) -> None:
-        if update := float(torch.dist(merged, base)):
-            self._squares[key] = float(torch.dist(written.float(), merged)) ** 2, update**2
+    def add(self, key: str, base: Tensor, merged: Tensor, written: Tensor | torch.dtype) -> None:
+        """`written` is the tensor, or the type that `merged` is rounded to."""
+        base, merged = base.flatten(), merged.flatten()
+        error = update = 0.0
+        for start in range(0, len(merged), SLAB_WEIGHTS):
+            slab = slice(start, start + SLAB_WEIGHTS)
+            rounded = written.flatten()[slab] if isinstance(written, Tensor) else merged[slab].to(written)
+            update += float(torch.dist(merged[slab], base[slab])) ** 2
+            error += float(torch.dist(rounded.float(), merged[slab])) ** 2
+        if update:
+            self._squares[key] = error, update
 
     @property
     def relative_error(self) -> float:

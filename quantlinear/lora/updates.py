@@ -36,9 +36,10 @@ def updates_of(unwrapped: Unwrapped, weights: Weights = dequantized) -> Iterator
         for key, parameter in saved.named_parameters():
             if parameter.is_floating_point() and shapes.get(key) == parameter.shape:
                 yield f"{name}.{key}", partial(_replacement, original, saved, key)
+    holders = {name[:index] for name in wrappers for index, letter in enumerate(name) if letter == "."}
     for name, module in model.named_modules():
         packed, wrapper = isinstance(module, QuantLinear), wrappers.get(name)
-        if wrapper is not None and any(other.startswith(f"{name}.") for other in wrappers):
+        if wrapper is not None and name in holders:
             raise ValueError(f"cannot merge {name}: its {type(module).__name__} holds adapted layers itself")
         if wrapper is not None and any(_active(layer) for layer in _chain(wrapper)):
             floats = [
@@ -85,7 +86,7 @@ def _merged(name: str, wrapper: Any, key: str, weights: Weights) -> tuple[Tensor
         except (NotImplementedError, RuntimeError) as error:
             raise ValueError(f"cannot merge the adapter of {name}: {error}") from error
     after = dense.get_parameter(key).detach()
-    if not after.isfinite().all():
+    if not after.sum().isfinite():  # which, unlike a test of each value, needs no memory
         raise ValueError(f"merging the adapter gives NaN or infinity in {name}.{key}")
     return before, after
 
