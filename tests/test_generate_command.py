@@ -7,6 +7,7 @@ import torch
 
 import quantlinear as ql
 from quantlinear.cli import main
+from tests.adapters import adapted
 from tests.models import tiny_model, tiny_tokenizer
 
 TEMPLATE = (
@@ -80,3 +81,13 @@ def test_a_model_without_a_tokenizer_can_borrow_one(generate, folder, tmp_path):
     assert "has no tokenizer" in generate(model=tmp_path, status=1).err
     assert generate("--tokenizer", str(folder), model=tmp_path).out == generate().out
     assert "neither a folder nor" in generate(model=tmp_path / "absent", status=1).err
+
+
+def test_an_adapter_has_its_bases_tokenizer_unless_it_brings_its_own(generate, folder, tmp_path):
+    adapted(ql.load(folder)).save_pretrained(tmp_path)
+    assert generate(model=tmp_path).out == generate("--lora", str(tmp_path)).out != generate().out
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}!")
+    assert "prompt of 3" in generate(model=tmp_path).err
+    tiny_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "chat_template.jinja").unlink()
+    assert "prompt of 2" in generate(model=tmp_path).err

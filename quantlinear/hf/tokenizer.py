@@ -8,12 +8,14 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from quantlinear.hf.adapters import base_source
 from quantlinear.hf.source import Source, model_config, open_source
 
+_VOCABULARIES = ("tokenizer.json", "vocab*", "*.model", "*.spm", "*.tiktoken", "tekken.json")
 _FILES = (
-    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab*", "merges.txt", "bpe.codes"),
-    *("*.model", "*.spm", "*.tiktoken", "tekken.json", "chat_template.*", "*processor_config.json"),
-    "tokenization_*.py",
+    *_VOCABULARIES,
+    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "merges.txt", "bpe.codes"),
+    *("chat_template.*", "*processor_config.json", "tokenization_*.py"),
 )
 _TEMPLATES = "additional_chat_templates"
 
@@ -28,12 +30,17 @@ def copy_tokenizer(source: Source, target: Path) -> None:
 
 
 def load_tokenizer(name_or_path: str | os.PathLike[str], **hub_options: Any) -> Any:
-    source = open_source(name_or_path, **hub_options)
+    """An adapter without a vocabulary has its base's tokenizer, and its own settings and chat template."""
+    named = open_source(name_or_path, **hub_options)
+    has_own = bool(named.folder.find(*_VOCABULARIES))
+    source = named if has_own else base_source(named, hub_options)
     content = source.read("config.json")
     config = model_config(source, content)[0] if content else None
     absent = ValueError(f"{source.name} has no tokenizer files: name a model that has them with --tokenizer")
     with TemporaryDirectory() as clean:
         copy_tokenizer(source, Path(clean))
+        if source is not named:
+            copy_tokenizer(named, Path(clean))
         if not os.listdir(clean):
             raise absent
         try:
