@@ -13,7 +13,7 @@ from harness import Timing, time_interleaved
 from results import write_rows
 
 import quantlinear as ql
-from quantlinear.hf.compiling import compile_arguments
+from quantlinear.hf.compiling import cache_keyword
 from quantlinear.kernels import FallbackWarning
 
 Row = dict[str, object]
@@ -37,11 +37,11 @@ def build_contenders(
     return contenders
 
 
-def generation(model: torch.nn.Module, tokens: int, **options: object) -> Callable[[], object]:
-    """Greedy `generate` of exactly `tokens` tokens."""
+def generation(model: torch.nn.Module, tokens: int, compile: bool = False) -> Callable[[], object]:
+    """Exactly `tokens` greedy tokens, from transformers' plain `generate` or from ours, compiled."""
     ids = torch.arange(100, 100 + PROMPT_TOKENS, device=model.device)[None]
-    options |= {"max_new_tokens": tokens, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
-    return partial(model.generate, ids, attention_mask=torch.ones_like(ids), **options)
+    generate = partial(ql.generate, model, compile=True) if compile else model.generate
+    return partial(generate, ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, **models.GREEDY)
 
 
 def row(case: str, contender: str, tokens: int, timing: Timing) -> Row:
@@ -50,16 +50,11 @@ def row(case: str, contender: str, tokens: int, timing: Timing) -> Row:
     return {"case": case, "contender": contender, "tokens": tokens, **milliseconds, "tokens_s": rate}
 
 
-def measure_generate(
-    contenders: dict[str, torch.nn.Module], tokens: int, slow_tokens: int, rounds: int
-) -> Iterator[Row]:
-    """Eager `generate`, with its set-up and its prompt. bitsandbytes gets `slow_tokens` and two rounds."""
-    slow = [name for name in contenders if name.startswith("bitsandbytes")]
-    fast = [name for name in contenders if name not in slow]
-    for names, count, repeats in ((fast, tokens, rounds), (slow, slow_tokens, 2)):
-        calls = {name: [generation(contenders[name], count)] for name in names}
-        for name, timing in time_interleaved(calls, torch.device("cpu"), repeats).items():
-            yield row("generate", name, count, timing)
+def measure_generate(contenders: dict[str, torch.nn.Module], tokens: int, rounds: int) -> Iterator[Row]:
+    """Eager `model.generate`, with its set-up and its prompt."""
+    calls = {name: [generation(model, tokens)] for name, model in contenders.items()}
+    for name, timing in time_interleaved(calls, torch.device("cpu"), rounds).items():
+        yield row("generate", name, tokens, timing)
 
 
 @torch.no_grad()
@@ -92,7 +87,7 @@ def measure_compiled(
     device = torch.device(device)
     for contender, model in build_contenders(name, ("fused", "fused+lora"), dtype, device, format).items():
         torch.compiler.reset()
-        generate = generation(model, tokens, **compile_arguments(model, tokens, compile=True))
+        generate = generation(model, tokens, compile=True)
         generate()
         for case, call, count, graphs in (
             ("compiled generate", generate, tokens, False),
@@ -106,7 +101,7 @@ def _decoding_step(model: torch.nn.Module, slots: int) -> Callable[[], object]:
     """Feeds its own greedy token back in. Attention reads all `slots`, however few are filled."""
     cache = transformers.StaticCache(config=model.config, max_cache_len=slots + 128)
     token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
-    keyword = "cache" if "cache" in model(token, use_cache=True) else "past_key_values"
+    keyword = cache_keyword(model.get_base_model() if hasattr(model, "get_base_model") else model)
     model(token, **{keyword: cache})
 
     @torch.compile(fullgraph=True)
@@ -128,7 +123,6 @@ def main() -> None:
     parser.add_argument("--compiled", action="store_true", help="time compiled decoding (implied on a GPU)")
     parser.add_argument("--forward", nargs="+", type=int, metavar="M", help="time one pass over M tokens")
     parser.add_argument("--tokens", type=int, help="new tokens (default: 24, or 256 compiled)")
-    parser.add_argument("--slow-tokens", type=int, default=3, help="new tokens for bitsandbytes")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--output", type=Path, help="CSV file for the raw rows")
     options = parser.parse_args()
@@ -145,7 +139,7 @@ def main() -> None:
         )
     else:
         contenders = build_contenders(name, options.contenders, dtype, device, options.format)
-        measured = measure_generate(contenders, options.tokens or 24, options.slow_tokens, options.rounds)
+        measured = measure_generate(contenders, options.tokens or 24, options.rounds)
     rows = []
     for result in measured:
         rows.append({"model": name, "dtype": options.dtype, "format": options.format, **result})

@@ -17,7 +17,15 @@ SHAPES = {
     "tinyllama-1.1b": (2048, 5632, 22, 32, 4, 32000),
     "llama-8b": (4096, 14336, 32, 32, 8, 128256),
 }
-FORMATS = {"int4": ql.QuantConfig(4, 128), "nf4": ql.QuantConfig(4, 64, "nf4"), "int2": ql.QuantConfig(2, 32)}
+FORMATS = {
+    "int4": ql.QuantConfig(4, 128),
+    "nf4": ql.QuantConfig(4, 64, "nf4"),
+    "int2": ql.QuantConfig(2, 32),
+    # llama.cpp's: `scale * (code - 8)` with a float16 scale for 32 codes, here in the head too.
+    "q4_0": ql.QuantConfig(4, 32, symmetric=True, head_bits=4),
+}
+# Makes `generate` give exactly as many tokens as it is asked for.
+GREEDY = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
@@ -66,6 +74,12 @@ def _random(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torc
 def sharing_weights(model: torch.nn.Module) -> torch.nn.Module:
     """A copy of the modules on the same tensors, so that variants of a model differ in nothing else."""
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
+def in_float32(model: torch.nn.Module) -> torch.nn.Module:
+    """A copy on the same packed weights."""
+    packed = {id(tensor): tensor for tensor in model.parameters() if not tensor.is_floating_point()}
+    return copy.deepcopy(model, packed).float()
 
 
 def lora_config(rank: int, dropout: float = 0.0) -> peft.LoraConfig:

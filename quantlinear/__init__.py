@@ -10,6 +10,7 @@ from quantlinear.layer import QuantLinear
 from quantlinear.model.explain import explain
 
 if TYPE_CHECKING:
+    from quantlinear.hf.generate import generate
     from quantlinear.hf.load import load
     from quantlinear.lora.export import export
     from quantlinear.lora.inject import inject_lora
@@ -22,6 +23,7 @@ __all__ = [
     "explain",
     "export",
     "fuse",
+    "generate",
     "inject_lora",
     "load",
     "ops",
@@ -32,10 +34,11 @@ __all__ = [
 
 # These need more than torch. transformers and PEFT take seconds to import, so each loads on first use.
 _LAZY = {
-    "inject_lora": "quantlinear.lora.inject",
-    "prepare_for_training": "quantlinear.lora.prepare",
     "export": "quantlinear.lora.export",
+    "generate": "quantlinear.hf.generate",
+    "inject_lora": "quantlinear.lora.inject",
     "load": "quantlinear.hf.load",
+    "prepare_for_training": "quantlinear.lora.prepare",
     "quantize": "quantlinear.model.quantize",
 }
 

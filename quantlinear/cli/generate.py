@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--compile",
         action=BooleanOptionalAction,
-        help="compile the decoding step (default: on a GPU, for long runs)",
+        help="compile the decoding step (default: where --max-new-tokens is enough to repay it)",
     )
     options.add_placement(parser)
     options.add_quantization(parser)
@@ -34,7 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     config = options.base_config(arguments)
-    from quantlinear.hf.generate import Sampling, encode_prompt, stream_answer
+    from quantlinear.hf.answer import Sampling, encode_prompt, stream_answer
     from quantlinear.hf.tokenizer import load_tokenizer
 
     sampling = Sampling(**options.given(arguments, *(field.name for field in fields(Sampling))))

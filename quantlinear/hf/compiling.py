@@ -1,33 +1,134 @@
 """When and how `generate` compiles its decoding step."""
 
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
+import torch
 from transformers import CompileConfig
+from transformers.generation import GenerationMode
 
-# Eager decoding on a GPU waits for Python, and both its cost a token and the time to compile grow with the
-# number of blocks, so the break-even is a count of tokens. It is an estimate: about 1.5 s of compiling for
-# each block, against 0.7 ms saved for each block and token.
-COMPILE_FROM_TOKENS = 2048
+from quantlinear.hf.cache import TrimmedCache, can_hold
+from quantlinear.hf.guards import fingerprint, keep_uncovered
+
+# The time to compile and the time saved on a token both grow with the number of blocks, so the break-even is
+# a count of tokens. The CPU's is measured, with nothing in Inductor's cache. The GPU's is an estimate: 1.5 s
+# of compiling for each block, against 0.7 ms saved for each block and token.
+COMPILE_FROM_TOKENS = {"cpu": 8192, "cuda": 2048}
+
+# At one token a call from Python costs more than the arithmetic around the linear layers, so these cut calls.
+_CPU_OPTIONS: dict[str, Any] = {
+    "size_asserts": False,
+    "alignment_asserts": False,
+    "force_pointwise_cat": True,  # the rotary embedding needs no views of its halves
+    # Store the residual stream, where each norm would add up earlier blocks in a kernel of its own.
+    "realize_reads_threshold": 1,
+    "realize_acc_reads_threshold": 2,
+    "cpp.min_chunk_size": 8192,  # fewer elements are not worth waking a thread for
+}
+# Known to change with each token. Left to find that out, dynamo would compile twice.
+_GROWING_INPUTS = r".*\.progress\.tokens$,.*\['attention_mask'\]"
+# Options with which the caller has chosen a cache, or a way to decode that is not one token at a time.
+_OWN_WAY = ("cache", "past_key_values", "assistant_model", "custom_generate", "inputs_embeds")
 
 
-def compile_arguments(model: Any, new_tokens: int, compile: bool | None = None) -> dict[str, Any]:
-    """Arguments for `model.generate`: a static cache and one Inductor graph, in a CUDA graph on a GPU.
-
-    With `compile=None` they are empty unless compiling is possible and should save time.
-    """
-    devices = {parameter.device for parameter in model.parameters()}
-    on_gpu = all(device.type == "cuda" for device in devices)
-    obstacle = None
-    if not getattr(model, "_can_compile_fullgraph", False):
-        obstacle = f"transformers cannot compile a {model.config.model_type} model as one graph"
-    elif len(devices) > 1 or any(device.type == "meta" for device in devices):
-        obstacle = "the model is spread over several devices or offloaded"
+@contextmanager
+def compiled_decoding(
+    model: Any, prompt_tokens: int, options: Mapping[str, Any], compile: bool | None
+) -> Iterator[dict[str, Any]]:
+    """What to add to the `options` of a `model.generate` inside this context: nothing for an eager run."""
+    new_tokens, device = options["max_new_tokens"], model.device.type
+    pays = device in COMPILE_FROM_TOKENS and new_tokens >= COMPILE_FROM_TOKENS[device]
+    wanted = pays if compile is None else compile
+    obstacle = wanted and (_model_obstacle(model) or _options_obstacle(model, options))
     if compile and obstacle:
         raise ValueError(f"cannot compile: {obstacle}")
-    if compile is None:
-        compile = on_gpu and not obstacle and new_tokens >= COMPILE_FROM_TOKENS
-    if not compile:
-        return {}
-    config = CompileConfig(fullgraph=True, mode="reduce-overhead" if on_gpu else "default")
+    if obstacle or not wanted:
+        yield {}
+        return
+    try:
+        # Each adapter, dtype and model has a graph, and running out of them would be an error.
+        with torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit):
+            if device == "cpu":
+                with torch.compiler.config.patch(dynamic_sources=_GROWING_INPUTS):  # type: ignore[attr-defined]
+                    yield _cpu_arguments(model, prompt_tokens + new_tokens)
+            else:
+                yield {"cache_implementation": "static", "compile_config": _config(mode="reduce-overhead")}
+    finally:
+        # transformers keeps a call that is bound to this model, which a deep copy would go on running.
+        # The graph itself stays with dynamo.
+        for name in ("_compiled_call", "_last_compile_config"):
+            vars(model).pop(name, None)
+
+
+def cache_keyword(model: Any) -> str:
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def _cpu_arguments(model: Any, tokens: int) -> dict[str, Any]:
+    backend = _backend_for(fingerprint(model))
+    return {
+        cache_keyword(model): TrimmedCache(model.config, tokens),
+        "cache_implementation": None,
+        "compile_config": _config(mode=None, backend=backend, options={"guard_filter_fn": keep_uncovered}),
+    }
+
+
+def _config(**settings: Any) -> CompileConfig:
+    config = CompileConfig(fullgraph=True, **settings)
     config._compile_all_devices = True  # type: ignore[assignment]
-    return {"cache_implementation": "static", "compile_config": config}
+    return config
+
+
+@cache
+def _backend_for(fingerprint: bytes) -> Callable[..., Any]:
+    """Dynamo reuses a graph only with the back end that built it, so each fingerprint gets its own."""
+    return lambda graph, inputs, **_: _inductor(graph, inputs)
+
+
+def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(graph, inputs, config_patches=_CPU_OPTIONS)
+
+
+def _model_obstacle(model: Any) -> str | None:
+    devices = {parameter.device for parameter in model.parameters()}
+    if len(devices) > 1 or model.device.type == "meta":
+        return "the model is spread over several devices or offloaded"
+    if not getattr(model, "_can_compile_fullgraph", False):
+        return f"transformers cannot compile a {model.config.model_type} model as one graph"
+    if (
+        "'dynamic'" in (rope := str(getattr(model.config.get_text_config(), "rope_parameters", "")))
+        or "'longrope'" in rope
+    ):
+        return "the model's rotary embedding changes with the length"
+    if model.device.type != "cpu":
+        return None
+    if model.config.is_encoder_decoder or not can_hold(model.config):
+        return f"a {model.config.model_type} model keeps more than a decoder's keys and values"
+    from torch._inductor import cpp_builder, exc
+
+    try:
+        cpp_builder.get_cpp_compiler()
+    except exc.InvalidCxxCompiler:
+        return "Inductor finds no C++ compiler"
+    return None
+
+
+def _options_obstacle(model: Any, options: Mapping[str, Any]) -> str | None:
+    for name in (*_OWN_WAY, "cache_implementation", "compile_config"):
+        if options.get(name) is not None:
+            return f"{name} is given"
+    config = copy.copy(model.generation_config)
+    given = options.get("generation_config")
+    for source in (vars(given) if given else {}, options):
+        vars(config).update({key: value for key, value in source.items() if value is not None})
+    if config.use_cache is False:
+        return "use_cache is off"
+    if (mode := config.get_generation_mode()) not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
+        return f"{mode.value} has no compiled step"
+    return None
