@@ -50,12 +50,12 @@ FAULTS = """
 import os, signal, subprocess, sys, time
 import gpu, gpu_steps, contenders
 
-def hang(session):
+def hang(bench):
     child = subprocess.Popen(["sleep", "600"])
-    session.save([dict(format="f", shape="s", tokens=child.pid, contender="c", chosen=0, median_us=1)])
+    bench.save([dict(format="f", shape="s", tokens=child.pid, contender="c", chosen=0, median_us=1)])
     time.sleep(600)
 
-gpu_steps.bitsandbytes = lambda session: os.kill(os.getpid(), signal.SIGSEGV)
+gpu_steps.bitsandbytes = lambda bench: os.kill(os.getpid(), signal.SIGSEGV)
 gpu_steps.sweep = hang
 dense = contenders.dense
 contenders.PEERS["dense"] = lambda weight: dense(weight)._replace(matrix=lambda: 2 * weight)
