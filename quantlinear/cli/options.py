@@ -106,8 +106,9 @@ def quant_config(arguments: Namespace, allow_ruin: bool = False) -> QuantConfig 
     for name, override in arguments.override or ():
         overrides = settings.setdefault("overrides", {})
         overrides[name] = overrides.pop(name, {}) | override
-    if arguments.bits == 2:
-        settings.setdefault("group_size", _TWO_BIT_GROUP_SIZE)
+    for section in (settings, *settings.get("overrides", {}).values()):
+        if section.get("bits") == 2 and arguments.group_size is None:
+            section.setdefault("group_size", _TWO_BIT_GROUP_SIZE)
     config = QuantConfig(**settings) if settings else None
     if config and config.fewest_bits == 2 and not allow_ruin:
         raise ValueError(

@@ -57,6 +57,12 @@ def test_quantize_reports_and_saves_a_model_that_loads(run):
     assert figure(output, "KL") == pytest.approx(measured, rel=0.5)
 
 
+@pytest.mark.parametrize(("options", "group_size"), [("", 16), ("--group-size 32", 32)])
+def test_an_override_to_two_bits_gets_small_groups_too(run, options, group_size):
+    run(f"quantize float --override mlp:bits=2 {options} --calibration text.txt --windows 4 --output out")
+    assert ql.load("out").model.layers[0].mlp.up_proj.format.group_size == group_size
+
+
 def test_a_16_bit_model_stays_one(run):
     tiny_model(dtype=torch.bfloat16, tie_word_embeddings=True).save_pretrained("narrow")
     options = "--tokenizer float --calibration text.txt --head-bits 8 --output out"
