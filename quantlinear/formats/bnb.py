@@ -36,7 +36,7 @@ def from_bnb_4bit(codebook: str, tensors: Mapping[str, Tensor]) -> PackedWeight:
     # Where blocks cross rows, their edges in every row lie at multiples of this.
     group_size = math.gcd(in_features, block)
     if group_size != block:
-        absmax = absmax[torch.arange(0, count, group_size, device=absmax.device) // block]
+        absmax = _repeated(absmax, block // group_size, count // group_size)
     scales = absmax.view(out_features, -1)
     # A plain absmax is one of the weights, so it most often has no more than their 16 bits.
     return from_words(
@@ -101,8 +101,12 @@ def _absmax(tensors: Mapping[str, Tensor], state: Mapping[str, Any], blocks: int
         raise ValueError(f"double quantization needs {' and '.join(missing)}")
     outer = _floats(_NESTED[0], tensors[_NESTED[0]], -(-blocks // state["nested_blocksize"]))
     levels = _floats(_NESTED[1], tensors[_NESTED[1]], 256)
-    runs = torch.arange(blocks, dtype=torch.int32, device=absmax.device) // state["nested_blocksize"]
-    return levels.index_select(0, absmax.int()) * outer.index_select(0, runs) + state["nested_offset"]
+    factors = _repeated(outer, state["nested_blocksize"], blocks)
+    return levels.index_select(0, absmax.int()).mul_(factors).add_(state["nested_offset"])
+
+
+def _repeated(values: Tensor, times: int, length: int) -> Tensor:
+    return values[:, None].expand(-1, min(times, length)).flatten()[:length]
 
 
 def _floats(name: str, tensor: Tensor, length: int) -> Tensor:

@@ -18,6 +18,9 @@ METHOD = NATIVE
 class LoadPlan(dict[str, PackedLayer]):
     """The packed layers of a state dict that `quantlinear.load` hands to `from_pretrained`."""
 
+    def __deepcopy__(self, memo: object) -> LoadPlan:
+        return self  # nothing changes it, and transformers copies a config many times as it loads
+
 
 @register_quantization_config(METHOD)
 class QuantLinearConfig(QuantizationConfigMixin):

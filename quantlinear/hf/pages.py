@@ -12,8 +12,10 @@ from typing import Any
 
 import psutil
 
-# Listing the mappings takes milliseconds, so it waits until this much has been read.
+# Listing the mappings takes tens of milliseconds, and longer as the process grows. So it waits until this
+# much has been read, and is done only so many times.
 _RELEASE_BYTES = 32 << 20
+_MOST_RELEASES = 24
 
 
 class MappedFiles:
@@ -23,10 +25,11 @@ class MappedFiles:
         self._paths = {str(file.resolve()) for file in files} if sys.platform == "linux" else set()
         self._earlier = {mapping.addr for mapping in self._mappings()}
         self._read_bytes = 0
+        self._step = max(_RELEASE_BYTES, sum(file.stat().st_size for file in files) // _MOST_RELEASES)
 
     def release(self, read_bytes: int) -> None:
         self._read_bytes += read_bytes
-        if self._read_bytes < _RELEASE_BYTES:
+        if self._read_bytes < self._step:
             return
         self._read_bytes = 0
         for mapping in self._mappings():
