@@ -1,144 +1,185 @@
-"""Speed and peak memory of loading generated Llama checkpoints: python benchmarks/convert.py
+"""Time and peak memory of starting, loading, saving and the commands, beside the peers'.
 
-Each load runs in a fresh process, with the checkpoint in the page cache, so the time is the conversion's and
-not the disk's. Memory is the growth of the peak resident set, mapped pages included. Linux only.
+Each step runs in a fresh process on generated checkpoints that are in the page cache, so the time is the
+library's and not the disk's. Only the `start` steps include imports. For the others, memory is the growth of
+the peak resident set, mapped pages included, and a load ends once every weight is resident. Linux only.
 """
 
 import argparse
-import json
+import mmap
 import multiprocessing
 import os
 import re
-import statistics
+import subprocess
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stderr, redirect_stdout
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
+import transformers
+from checkpoints import FAMILIES, SHAPES, write_checkpoint
 from results import write_rows
-from safetensors.torch import save_file
 
 import quantlinear as ql
+from quantlinear import cli
+from quantlinear.formats.writing import new_folder
 
-# Llama-8B's blocks. The vocabulary is small, so that nearly every byte is converted.
-HIDDEN, INTERMEDIATE, KEYS, VOCABULARY, GROUP = 4096, 14336, 1024, 256, 128
-SHAPES = {
-    **{"self_attn.q_proj": (HIDDEN, HIDDEN), "self_attn.o_proj": (HIDDEN, HIDDEN)},
-    **{"self_attn.k_proj": (KEYS, HIDDEN), "self_attn.v_proj": (KEYS, HIDDEN)},
-    **{"mlp.gate_proj": (INTERMEDIATE, HIDDEN), "mlp.up_proj": (INTERMEDIATE, HIDDEN)},
-    "mlp.down_proj": (HIDDEN, INTERMEDIATE),
-}
-# Case -> numbers of blocks. The float cases quantize to 4 bits while they load.
-CASES = {
-    "gptq": (8, 16, 32),
-    "gptq-act-order": (8, 32),
-    "awq": (8,),
-    "float": (2,),
-    "float-from_pretrained": (2,),
+WINDOW = 512
+NF4 = ql.QuantConfig(4, 64, "nf4")
+STARTS = {
+    "start:torch": "import torch",
+    "start:quantlinear": "import quantlinear",
+    "start:help": "from quantlinear.cli import main; main(['--help'])",
+    "start:transformers": "import transformers; transformers.LlamaForCausalLM",
+    "start:load": "import quantlinear, transformers; quantlinear.load, transformers.LlamaForCausalLM",
 }
 
 
-def random_layer(case: str, outputs: int, inputs: int) -> dict[str, torch.Tensor]:
-    def words(*shape: int) -> torch.Tensor:
-        return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32)
-
-    if case.startswith("float"):
-        return {"weight": torch.randn(outputs, inputs, dtype=torch.float16)}
-    groups = inputs // GROUP
-    layer = {"qzeros": words(groups, outputs // 8), "scales": torch.rand(groups, outputs).half()}
-    if case == "awq":
-        return layer | {"qweight": words(inputs, outputs // 8)}
-    order = torch.randperm(inputs) if case == "gptq-act-order" else torch.arange(inputs)
-    return layer | {"qweight": words(inputs // 8, outputs), "g_idx": (order // GROUP).int()}
+def resident(model):
+    """transformers only maps a file, and leaves reading it to the first forward."""
+    for tensor in model.parameters():
+        tensor.data.as_strided((tensor.numel(),), (1,)).view(torch.uint8)[:: mmap.PAGESIZE].max()
+    return model
 
 
-def write_checkpoint(folder: Path, case: str, blocks: int) -> int:
-    """One shard for each block, and returns their bytes."""
-    block = {
-        f"{name}.{part}": tensor
-        for name, shape in SHAPES.items()
-        for part, tensor in random_layer(case, *shape).items()
-    }
-    block |= {f"{norm}_layernorm.weight": torch.ones(HIDDEN).half() for norm in ("input", "post_attention")}
-    shards = [
-        {f"model.layers.{index}.{key}": tensor for key, tensor in block.items()} for index in range(blocks)
-    ]
-    shards[0] |= {
-        f"{name}.weight": torch.ones(VOCABULARY, HIDDEN).half() for name in ("model.embed_tokens", "lm_head")
-    }
-    shards[0]["model.norm.weight"] = torch.ones(HIDDEN).half()
-    weight_map = {}
-    for number, shard in enumerate(shards, 1):
-        name = f"model-{number:05}-of-{blocks:05}.safetensors"
-        save_file(shard, folder / name)
-        weight_map |= dict.fromkeys(shard, name)
-    (folder / "model.safetensors.index.json").write_text(
-        json.dumps({"metadata": {}, "weight_map": weight_map})
-    )
-    config = {
-        "model_type": "llama",
-        "dtype": "float16",
-        "num_hidden_layers": blocks,
-        "num_key_value_heads": 8,
-    }
-    config |= {"hidden_size": HIDDEN, "intermediate_size": INTERMEDIATE, "vocab_size": VOCABULARY}
-    if not case.startswith("float"):
-        config["quantization_config"] = {"quant_method": case.split("-")[0], "bits": 4, "group_size": GROUP}
-    (folder / "config.json").write_text(json.dumps(config))
-    return sum(tensor.nbytes for shard in shards for tensor in shard.values())
+def from_pretrained(folder, config=None, **options):
+    options |= {"quantization_config": config} if config else {}
+    return resident(transformers.LlamaForCausalLM.from_pretrained(folder, **options))
 
 
-def memory(field: str) -> int:
+def loading(load, *arguments):
+    return lambda folder, scratch: lambda: resident(load(folder, *arguments))
+
+
+def writing(load, write):
+    return lambda folder, scratch: partial(write, load(folder), scratch / "written")
+
+
+def command(line):
+    def run(folder, scratch):
+        if cli.main(line.format(model=folder, scratch=scratch).split()):
+            raise RuntimeError(f"quantlinear {line} failed")
+
+    return lambda folder, scratch: partial(run, folder, scratch)
+
+
+@torch.no_grad()
+def dense_loss(folder):
+    model = from_pretrained(folder, dtype=torch.float32)
+    ids = torch.randint(model.config.vocab_size, (1, WINDOW))
+    model(ids, labels=ids, use_cache=False)
+    return model
+
+
+def bitsandbytes_nf4(folder):
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    return from_pretrained(folder, config, device_map="cpu")
+
+
+def save(model, folder):
+    model.save_pretrained(folder)
+
+
+# Step -> the family of its checkpoint, and a function that prepares it and returns the part to time.
+STEPS = {
+    **{f"load:{family}": (family, loading(ql.load)) for family in FAMILIES},
+    "load:float/transformers": ("float", loading(from_pretrained)),
+    "load:nf4/bitsandbytes": ("nf4", loading(partial(from_pretrained, device_map="cpu"))),
+    "on-load:int4": ("float", loading(ql.load, ql.QuantConfig())),
+    "on-load:nf4": ("float", loading(ql.load, NF4)),
+    "on-load:nf4/from_pretrained": ("float", loading(from_pretrained, NF4)),
+    "on-load:nf4/bitsandbytes": ("float", loading(bitsandbytes_nf4)),
+    "save:quantlinear": ("quantlinear", writing(ql.load, save)),
+    "save:float/transformers": ("float", writing(from_pretrained, save)),
+    "export:gptq": ("quantlinear", writing(ql.load, partial(ql.export, format="gptq"))),
+    "export:dense": ("quantlinear", writing(ql.load, partial(ql.export, format="dense"))),
+    "quantize": ("float", command("quantize {model} --bits 4 --output {scratch}/written")),
+    "perplexity": ("quantlinear", command("perplexity {model} {scratch}/text.txt --windows 1")),
+    "perplexity/transformers": ("float", loading(dense_loss)),
+}
+
+
+def memory(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def measure(folder: Path, case: str) -> tuple[float, int, int]:
-    """Seconds, growth of the peak, and the model's bytes."""
-    from transformers import LlamaForCausalLM, logging
-
-    logging.disable_progress_bar()
-    load = ql.load  # the imports are not timed
-    before, start = memory("VmRSS"), time.perf_counter()
-    if case == "float-from_pretrained":
-        model = LlamaForCausalLM.from_pretrained(folder, quantization_config=ql.QuantConfig())
-    else:
-        model = load(folder, ql.QuantConfig() if case == "float" else None)
-    return time.perf_counter() - start, memory("VmHWM") - before, ql.explain(model).weight_bytes
+def measure(step, folder):
+    """Seconds, and the growth of the peak in bytes."""
+    with TemporaryDirectory() as scratch, open(os.devnull, "w") as sink:
+        Path(scratch, "text.txt").write_text("a" * WINDOW)
+        with redirect_stdout(sink), redirect_stderr(sink):
+            work = STEPS[step][1](folder, Path(scratch))
+            Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+            before, start = memory("VmRSS"), time.perf_counter()
+            result = work()  # noqa: F841 (freeing it is not timed)
+            return time.perf_counter() - start, memory("VmHWM") - before
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--blocks", nargs="+", type=int, help="in place of each case's own numbers")
-    parser.add_argument("--rounds", type=int, default=3, help="the median is reported")
-    parser.add_argument("--output", type=Path, help="CSV file for the raw rows")
-    options = parser.parse_args()
+def measure_start(program):
+    # The child reports its own peak: the kernel's figure for it would start from this process's size.
+    report = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()))\n"
+    start = time.perf_counter()
+    status = subprocess.check_output([sys.executable, "-c", report + program], text=True)
+    return time.perf_counter() - start, 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+
+
+def measure_in_process(context, step, folder):
+    with ProcessPoolExecutor(1, context) as process:
+        return process.submit(measure, step, folder).result()
+
+
+def fastest_of(run, options):
+    """A virtual machine's first touch of memory that it has given back can take longer than a whole load."""
+    runs = []
+    while len(runs) < options.rounds and sum(seconds for seconds, _ in runs) < options.seconds:
+        runs.append(run())
+    seconds, peak = min(runs)
+    return {"rounds": len(runs), "seconds": round(seconds, 3), "peak_mb": round(peak / 1e6)}
+
+
+def measurements(steps, root, options):
     # Each measuring process forks from one that has done the imports and nothing else.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["quantlinear.hf.load", "transformers.models.llama.modeling_llama"])
+    modules = ["quantlinear.hf.load", "quantlinear.lora.export", "transformers.models.llama.modeling_llama"]
+    peers = ["bitsandbytes"] if any("bitsandbytes" in step for step in steps) else []
+    context.set_forkserver_preload(["__main__", *modules, *peers])
+    for step in steps:
+        if step in STARTS:
+            yield {"step": step}, partial(measure_start, STARTS[step])
+        for blocks in options.blocks if step in STEPS else ():
+            folder = root / f"{options.shape}-{STEPS[step][0]}-{blocks}"
+            if not folder.exists():
+                with new_folder(folder) as staged:
+                    write_checkpoint(staged, STEPS[step][0], options.shape, blocks)
+                os.sync()  # or the kernel's writing would take a core from the step
+            size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+            row = {"step": step, "shape": options.shape, "blocks": blocks, "checkpoint_mb": round(size / 1e6)}
+            yield row, partial(measure_in_process, context, step, folder)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", nargs="+", default=["*"], help=f"patterns for: {[*STARTS, *STEPS]}")
+    parser.add_argument("--shape", choices=SHAPES, default="tinyllama-1.1b")
+    parser.add_argument("--blocks", nargs="+", type=int, default=[2, 20])
+    parser.add_argument("--rounds", type=int, default=3, help="the fastest is reported")
+    parser.add_argument("--seconds", type=float, default=4, help="no further round starts after this long")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the checkpoints, and reuse them")
+    parser.add_argument("--output", type=Path, help="CSV file for the raw rows")
+    options = parser.parse_args()
+    steps = [step for step in (*STARTS, *STEPS) if any(fnmatchcase(step, p) for p in options.steps)]
     rows = []
-    for case in options.cases:
-        for blocks in options.blocks or CASES[case]:
-            torch.manual_seed(0)
-            with TemporaryDirectory() as folder:
-                size, runs = write_checkpoint(Path(folder), case, blocks), []
-                os.sync()  # or the kernel's writing would take a core from the load
-                for _ in range(options.rounds):
-                    with ProcessPoolExecutor(1, context) as process:
-                        runs.append(process.submit(measure, Path(folder), case).result())
-            seconds, peak, model_bytes = map(statistics.median, zip(*runs, strict=True))
-            sizes = {
-                "checkpoint_mb": size,
-                "model_mb": model_bytes,
-                "peak_mb": peak,
-                "mb_per_s": size / seconds,
-            }
-            row = {"case": case, "blocks": blocks, "rounds": options.rounds, "seconds": round(seconds, 2)}
-            rows.append(row | {name: round(value / 1e6) for name, value in sizes.items()})
+    with TemporaryDirectory() as scratch:
+        for row, run in measurements(steps, options.keep or Path(scratch), options):
+            rows.append(row | fastest_of(run, options))
             print(*(f"{field}={value}" for field, value in rows[-1].items()), flush=True)
-    if options.output:
-        write_rows(options.output, rows)
+            if options.output:
+                write_rows(options.output, rows)
 
 
 if __name__ == "__main__":

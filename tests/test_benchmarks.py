@@ -39,5 +39,12 @@ def test_quality(tmp_path):
     assert float(rows[0]["kl"]) > float(rows[1]["kl"]) > 0
 
 
+def test_convert(tmp_path):
+    rows = run(
+        "convert.py", "--shape toy --blocks 1 --rounds 1 --steps load:[!n]* load:nf4 export:gptq", tmp_path
+    )
+    assert len(rows) == 11 and all(float(row["seconds"]) > 0 for row in rows)
+
+
 def test_call_cost(tmp_path):
     assert {"nn.Linear_us", "QuantLinear_us"} < run("call_cost.py", "--rounds 2", tmp_path)[0].keys()
