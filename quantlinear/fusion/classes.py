@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.nn.modules import module as registry
 
 from quantlinear.derived import derived, namesake, plain_class
-from quantlinear.fusion.bypass import Memos
 from quantlinear.fusion.gated import run_gated
 from quantlinear.fusion.group import Group, Member
+from quantlinear.fusion.memo import Memos
 from quantlinear.fusion.plan import Plan
 from quantlinear.fusion.routes import is_lora, route_lora
 from quantlinear.ops.functional import call

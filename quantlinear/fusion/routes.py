@@ -1,7 +1,7 @@
 """From a projection module, with or without PEFT's LoRA wrapper, to the op's arguments.
 
 It reads the modules' dictionaries, which is quicker than `nn.Module.__getattr__` and PEFT's properties.
-Whatever is read here must also be listed in `bypass._entries`.
+Each one that is read here must also be listed in `memo._sources`.
 """
 
 from collections.abc import Sequence

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from quantlinear.fusion.bypass import Memos
+from quantlinear.fusion.memo import Memos
 
 _SUBMODULE = r"[\w\[\]]+(\._modules\['[^']+'\])+"
 # A submodule, its type, an attribute, an item of that, or a part of its plan. Deeper guards stay.

@@ -53,6 +53,10 @@ def call(
     x: Tensor, operands: Operands, formats: Sequence[int], lora_scales: Sequence[float], activation: int
 ) -> list[Tensor]:
     """`fused_linear` on flat arguments, for modules that keep them ready."""
+    if _is_cpu_inference(x, operands):
+        if len(formats) == 1 and not activation and operands[-1] is None and operands[-2] is None:
+            return [_single(x, *operands[:-2], formats[0])]
+        return _forward(x, operands, formats, lora_scales, activation)
     if _is_any_autocast_enabled() and x.dtype is not torch.float64:
         device = x.device.type
         if x.is_floating_point() and device != "meta" and torch.is_autocast_enabled(device):
@@ -67,11 +71,17 @@ def call(
 
 
 def call_single(x: Tensor, operands: Operands, format: int) -> Tensor:
-    """`call` for one weight and its bias, with a shorter way for plain inference on the CPU."""
-    is_plain = x.is_cpu and not (_is_any_autocast_enabled() or _needs_torch(x) or needs_gradient(x, operands))
-    if is_plain and not is_exporting():
+    """`call` for one weight and its bias."""
+    if _is_cpu_inference(x, operands):
         return _single(x, *operands, format)
     return call(x, (*operands, None, None), (format,), (1.0,), 0)[0]
+
+
+def _is_cpu_inference(x: Tensor, operands: Operands) -> bool:
+    """Whether the bare op is all that the call needs, as it is for each token that a CPU decodes."""
+    return x.is_cpu and not (
+        _is_any_autocast_enabled() or _needs_torch(x) or needs_gradient(x, operands) or is_exporting()
+    )
 
 
 def _needs_torch(x: Tensor) -> bool:

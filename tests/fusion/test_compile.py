@@ -23,7 +23,7 @@ def test_a_compiled_model_follows_its_adapters():
 
     def backend(graph, inputs):
         nodes = (node for node in graph.graph.nodes if "quantlinear" in str(node.target))
-        widths.append([len(node.args[2]) for node in nodes])
+        widths.append([1 if "single" in str(node.target) else len(node.args[2]) for node in nodes])
         return graph
 
     compiled = torch.compile(model, fullgraph=True, backend=backend)
