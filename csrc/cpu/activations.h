@@ -33,6 +33,13 @@ struct Layout {
   }
 };
 
+bool takes_byte_planes(const Weight& w) { return kHasByteDot && !w.table && (w.bits == 2 || w.bits == 4); }
+
+// For finished weights that are rounded as a table's levels are, with one unit for kMaxSpan inputs.
+Layout rounded_weights_layout(int64_t width, const int32_t* columns) {
+  return {Method::kTile16, kMaxSpan, width, columns, 0, 0, 0, true, true};
+}
+
 Layout layout_of(const Decoder& decoder, Method method) {
   const Weight& w = decoder.weight;
   if (method == Method::kTileFloat) return {method, kMaxSpan, w.width, w.columns, 0, 0, 0, false, false};
@@ -40,8 +47,8 @@ Layout layout_of(const Decoder& decoder, Method method) {
   if (method == Method::kTile16) {
     return {method, decoder.span, w.width, w.columns, 0, 0, 0, table, table || w.has_float_offsets()};
   }
-  const bool bytes = kHasByteDot && !table;
-  const int lane_codes = bytes && w.bits == 2 && decoder.span > 8 ? 16 : 8;
+  const bool bytes = takes_byte_planes(w);
+  const int lane_codes = w.bits == 8 ? 4 : bytes && w.bits == 2 && decoder.span > 8 ? 16 : 8;
   return {method,
           decoder.span,
           w.width,
@@ -62,23 +69,19 @@ constexpr int code_in_byte(int bits, int fields, int byte, int field) {
 // Divides kStepBlock values by a power of two and rounds them to integers of so many bits. Returns that step:
 // 0 for a block of zeros, and -1, with the block unchanged, for one that is not finite or too large.
 QL_INLINE float round_block(float* values, int bits, bool meets_table) {
-  I32 largest{};
-  F32 total{};
+  F32 largest{}, total{};
   QL_UNROLL for (int i = 0; i < kStepBlock; i += kLanes) {
-    const I32 magnitude = load<I32>(values + i) & 0x7FFFFFFF;  // these order as the floats do
-    largest = magnitude > largest ? magnitude : largest;
-    total += F32(magnitude);
+    largest = larger_magnitude(largest, load<F32>(values + i));
+    total += F32(load<I32>(values + i) & 0x7FFFFFFF);
   }
-  int32_t peak_bits = 0;
-  QL_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-    peak_bits = std::max<int32_t>(peak_bits, largest[lane]);
-  }
+  const int32_t peak_bits = largest_lane(I32(largest));
   const float peak = load<float>(&peak_bits);
   // The range of steps keeps step * scale clear of overflow and underflow.
   if (!(peak < 0x1p50f)) return -1;
   if (peak == 0) return 0;
   // Splitting into signed bytes adds 128 to each lower one, which must not overflow the highest.
-  float least_step = std::max(peak / (127 << (bits - 8)), 0x1p-70f);
+  // Adding a weight, as the tile kernel may, must not overflow 16 bits either.
+  float least_step = std::max(peak / ((meets_table ? 112 : 127) << (bits - 8)), 0x1p-70f);
   if (meets_table && bits == 16) least_step = std::max(least_step, sum_lanes(total) / kTablePairSum);
   const uint32_t power_of_two = (load<uint32_t>(&least_step) + 0x7FFFFF) & 0x7F800000;
   const float step = load<float>(&power_of_two), inverse = 1 / step;
@@ -87,6 +90,12 @@ QL_INLINE float round_block(float* values, int bits, bool meets_table) {
   }
   return step;
 }
+
+// What the tile kernel needs of one token's span, besides its values.
+struct SpanTerms {
+  float step, sum;
+  uint32_t cross;  // see tile_kernel.h
+};
 
 // A block of tokens, prepared for one method.
 class Prepared {
@@ -106,6 +115,9 @@ class Prepared {
     steps_ = storage_.data() + value_floats;
     sums_ = steps_ + tokens_ * spans_;
     largest_steps_ = sums_ + tokens_ * sums_stride_;
+    if (layout.method == Method::kTile16) terms_.reserve((padded_ / layout.span + 1) * tokens_);
+    is_crosswise_ =
+        kHasFusedDot && layout.method == Method::kTile16 && 2 * tokens_ >= kTileTokens && has_spare_adders;
     block_stride_ = (is_tile ? tokens_ : 1) * kPanelDepth * value_bytes_;
     token_stride_ = (is_tile ? kPanelDepth : padded_) * value_bytes_;
 
@@ -117,6 +129,8 @@ class Prepared {
 
   int64_t tokens() const { return tokens_; }
   int64_t spans() const { return spans_; }
+  int64_t bytes() const { return tokens_ * padded_ * value_bytes_; }
+  bool is_crosswise() const { return is_crosswise_; }
 
   // The tile kernel's layout is [block of kPanelDepth][token][input], the row kernel's [token][input].
   char* values(int64_t token, int64_t block = 0) const {
@@ -126,7 +140,12 @@ class Prepared {
   float* steps(int64_t token) const { return steps_ + token * spans_; }
   // The sum of x over each span, or for kRow24 over each lane.
   float* sums(int64_t token) const { return sums_ + token * sums_stride_; }
+  // For kTile16, those of all tokens.
+  SpanTerms* terms(int64_t span) const { return terms_.data() + span * tokens_; }
   float largest_step(int64_t token) const { return largest_steps_[token]; }
+  float per_largest_step(int64_t token) const {
+    return largest_steps_[token] > 0 ? 1 / largest_steps_[token] : 0;
+  }
   // A token with NaN, infinity or a huge value is replaced by zeros, and needs kTileFloat.
   bool is_held(int64_t token) const { return largest_steps_[token] >= 0; }
 
@@ -163,12 +182,13 @@ class Prepared {
 
     if (layout.method == Method::kTile16) {
       write_tile_pairs(row, token);
+      write_terms(row, token, reinterpret_cast<uint32_t*>(scratch + padded_));
     } else if (layout.byte_fields == 4) {
       write_byte_planes<2, 4>(row, token);
     } else if (layout.byte_fields == 2) {
       layout.bits == 2 ? write_byte_planes<2, 2>(row, token) : write_byte_planes<4, 2>(row, token);
     } else {
-      write_octets(row, token, layout.method == Method::kRow24);
+      layout.lane_codes == 4 ? write_levels<4>(row, token) : write_levels<8>(row, token);
     }
   }
 
@@ -196,17 +216,37 @@ class Prepared {
     }
   }
 
-  void write_sums(const float* row, int64_t token, float* octet_sums) const {
+  // Writes for each run of `length` inputs the sum of `of_octet` over its octets.
+  template <class Number, class OfOctet>
+  QL_INLINE void sum_runs(const float* row, int length, Number* totals, OfOctet of_octet) const {
     for (int64_t k = 0; k < padded_; k += 8 * kLanes) {
       F32 v[8];
       load_lanes(row + k, v);
-      store(octet_sums + k / 8, ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7])));
+      store(totals + k / 8, of_octet(v));
     }
-    const int length = layout.method == Method::kRow24 ? layout.lane_codes : layout.span;
     for (int64_t merged = 8; merged < length; merged *= 2) {
-      for (int64_t j = 0; j < padded_ / merged / 2; ++j)
-        octet_sums[j] = octet_sums[2 * j] + octet_sums[2 * j + 1];
+      for (int64_t j = 0; j < padded_ / merged / 2; ++j) totals[j] = totals[2 * j] + totals[2 * j + 1];
     }
+  }
+
+  void write_terms(const float* row, int64_t token, uint32_t* cross) const {
+    if (is_crosswise_) {
+      sum_runs(row, layout.span, cross, [](const F32(&v)[8]) QL_INLINE_LAMBDA {
+        return dot_pairs(dot_pairs(U32{}, to_pair(v[0], v[4]), to_pair(v[1], v[5])), to_pair(v[2], v[6]),
+                         to_pair(v[3], v[7]));
+      });
+    }
+    const float *span_steps = steps(token), *span_sums = sums(token);
+    for (int64_t j = 0; j * layout.span < layout.width; ++j) {
+      terms(j)[token] = {span_steps[j], layout.span_sums ? span_sums[j] : 0, is_crosswise_ ? cross[j] : 0};
+    }
+  }
+
+  void write_sums(const float* row, int64_t token, float* octet_sums) const {
+    const int length = layout.method == Method::kRow24 ? layout.lane_codes : layout.span;
+    sum_runs(row, length, octet_sums, [](const F32(&v)[8]) QL_INLINE_LAMBDA {
+      return ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7]));
+    });
     const int shift = __builtin_ctz(layout.span / length);
     const float* span_steps = steps(token);
     float* target = sums(token);
@@ -219,25 +259,25 @@ class Prepared {
 
   // For each octet, its four pairs one after the other.
   void write_tile_pairs(const float* row, int64_t token) const {
-    for (int64_t k = 0; k < padded_; k += 8) {
-      char* target = values(token, k / kPanelDepth) + k % kPanelDepth * 2;
-      typedef float Floats __attribute__((vector_size(16)));
-      typedef int32_t Ints __attribute__((vector_size(16)));
-      typedef uint32_t Words __attribute__((vector_size(16)));
-      const Words low = Words(__builtin_convertvector(load<Floats>(row + k), Ints));
-      const Words high = Words(__builtin_convertvector(load<Floats>(row + k + 4), Ints));
-      store(target, (low & 0xFFFF) | high << 16);
+    for (int64_t k = 0; k < padded_; k += kPanelDepth) {
+      char* target = values(token, k / kPanelDepth);
+      QL_UNROLL for (int i = 0; i < kPanelDepth; i += 2 * kLanes) {
+        store(target + 2 * i,
+              pair_octets(to_bits(load<F32>(row + k + i)), to_bits(load<F32>(row + k + i + kLanes))));
+      }
     }
   }
 
-  // For each vector of octets, the vectors that meet its levels.
-  void write_octets(const float* row, int64_t token, bool as_floats) const {
-    for (int64_t k = 0; k < padded_; k += 8 * kLanes) {
-      F32 v[8];
+  // For each vector of codes, the vectors that meet its levels: floats, or pairs half a lane apart.
+  template <int kCodes>
+  void write_levels(const float* row, int64_t token) const {
+    const bool as_floats = layout.method == Method::kRow24;
+    for (int64_t k = 0; k < padded_; k += kCodes * kLanes) {
+      F32 v[kCodes];
       load_lanes(row + k, v);
       char* target = values(token) + k * value_bytes_;
-      for (int i = 0; i < (as_floats ? 8 : 4); ++i) {
-        store(target + i * kVectorBytes, as_floats ? U32(v[i]) : to_pair(v[i], v[i + 4]));
+      for (int i = 0; i < (as_floats ? kCodes : kCodes / 2); ++i) {
+        store(target + i * kVectorBytes, as_floats ? U32(v[i]) : to_pair(v[i], v[i + kCodes / 2]));
       }
     }
   }
@@ -266,6 +306,8 @@ class Prepared {
   }
 
   Buffer<float> storage_;
+  Buffer<SpanTerms> terms_;
+  bool is_crosswise_ = false;
   char* values_ = nullptr;
   float *steps_ = nullptr, *sums_ = nullptr, *largest_steps_ = nullptr;
   int64_t tokens_ = 0, padded_ = 0, spans_ = 0, sums_stride_ = 0, block_stride_ = 0, token_stride_ = 0;

@@ -10,8 +10,10 @@ namespace {
 
 constexpr int kLanes = 8;
 constexpr int kTileTokens = 6;
+constexpr int kRowTokens = 3, kMostRowTokens = 4;
 constexpr int kStreams = 2;
 constexpr bool kHasByteDot = true;
+constexpr bool kHasFusedDot = false;
 
 #include "vectors.h"
 
@@ -40,14 +42,37 @@ QL_INLINE float sum_lanes(F32 values) {
   return sums[0] + sums[1];
 }
 
-// At most four entries are picked, so the cheap shuffle within 128 bits serves.
-QL_INLINE F32 spread(const float* source, I32 index) {
-  const __m128 entries = load<__m128>(source);
-  return F32(_mm256_permutevar_ps(_mm256_set_m128(entries, entries), Raw(index)));
+QL_INLINE int32_t largest_lane(I32 values) {
+  __m128i half = _mm_max_epi32(_mm256_castsi256_si128(Raw(values)), _mm256_extracti128_si256(Raw(values), 1));
+  half = _mm_max_epi32(half, _mm_unpackhi_epi64(half, half));
+  return std::max(_mm_cvtsi128_si32(half), _mm_extract_epi32(half, 1));
+}
+
+QL_INLINE U32 pair_octets(U32 first, U32 second) {
+  return (U32(_mm256_permute2x128_si256(Raw(first), Raw(second), 0x20)) & 0xFFFF) |
+         U32(_mm256_permute2x128_si256(Raw(first), Raw(second), 0x31)) << 16;
+}
+
+QL_INLINE void sum_streams(const F32* values, float (&sums)[kStreams]) {
+  const __m256 pairs = _mm256_unpacklo_ps(values[0], values[1]) + _mm256_unpackhi_ps(values[0], values[1]);
+  __m128 half = _mm256_castps256_ps128(pairs) + _mm256_extractf128_ps(pairs, 1);
+  half += _mm_movehl_ps(half, half);
+  sums[0] = half[0], sums[1] = half[1];
+}
+
+// The picks lie in one half of `values`, so the cheap shuffle within 128 bits serves.
+QL_INLINE F32 spread(const F32& values, int first, I32 picks) {
+  const __m128 half = load<__m128>(reinterpret_cast<const float*>(&values) + (first & 4));
+  return F32(_mm256_permutevar_ps(_mm256_set_m128(half, half), Raw(picks)));
 }
 
 QL_INLINE U32 shuffle_bytes(U32 values, __m128i order) {
   return U32(_mm256_shuffle_epi8(Raw(values), _mm256_broadcastsi128_si256(order)));
+}
+
+QL_INLINE U32 widen_triples(const char* source) {
+  return shuffle_bytes(U32(_mm256_set_m128i(load<__m128i>(source + 12), load<__m128i>(source))),
+                       _mm_setr_epi8(0, 1, 2, 2, 3, 4, 5, 5, 6, 7, 8, 8, 9, 10, 11, 11));
 }
 
 QL_INLINE U32 swap_middle_bytes(U32 words) {
@@ -71,23 +96,27 @@ QL_INLINE void load_transposed(Rows rows, U32 (&words)[4]) {
 }
 
 QL_INLINE U32 dot_pairs(U32 sums, U32 a, U32 b) {
-  sums += U32(_mm256_madd_epi16(Raw(a), Raw(b)));
   // Left alone, GCC forms all of a tile's products before it adds any, and spills them.
-  asm("" : "+x"(sums));
-  return sums;
+  return in_register(sums + U32(_mm256_madd_epi16(Raw(a), Raw(b))));
 }
 
-template <int kFields, int kPlanes>
-QL_INLINE U32 dot_planes(const U32 (&fields)[kFields], const U32 (&x)[kPlanes * kFields]) {
-  U32 sums{};
+template <int kPlanes, int kFields>
+QL_INLINE void dot_planes(const U32 (&fields)[kStreams][kFields], const char* x, F32 (&dots)[kStreams]) {
+  U32 sums[kStreams] = {};
   QL_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
-    I16 pairs{};  // at most 4 products of 15 * 128, or 8 of 3 * 128
+    I16 pairs[kStreams] = {};  // at most 4 products of 15 * 128, or 8 of 3 * 128
     QL_UNROLL for (int f = 0; f < kFields; ++f) {
-      pairs += I16(_mm256_maddubs_epi16(Raw(fields[f]), Raw(x[plane * kFields + f])));
+      const U32 input = in_register(load<U32>(x + (plane * kFields + f) * kVectorBytes));
+      QL_UNROLL for (int s = 0; s < kStreams; ++s) {
+        pairs[s] = I16(in_register(U32(pairs[s] + I16(_mm256_maddubs_epi16(Raw(fields[s][f]), Raw(input))))));
+      }
     }
-    sums += U32(_mm256_madd_epi16(Raw(pairs), _mm256_set1_epi16(plane ? 256 : 1))) << (plane == 2 ? 8 : 0);
+    QL_UNROLL for (int s = 0; s < kStreams; ++s) {
+      sums[s] += U32(_mm256_madd_epi16(Raw(pairs[s]), _mm256_set1_epi16(plane ? 256 : 1)))
+                 << (plane == 2 ? 8 : 0);
+    }
   }
-  return sums;
+  QL_UNROLL for (int s = 0; s < kStreams; ++s) dots[s] = to_float(I32(sums[s]));
 }
 
 // A table is looked up one byte of its entries at a time. The codes are shuffled first, so that interleaving

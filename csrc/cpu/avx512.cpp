@@ -10,8 +10,10 @@ namespace {
 
 constexpr int kLanes = 16;
 constexpr int kTileTokens = 12;
+constexpr int kRowTokens = 4, kMostRowTokens = 10;
 constexpr int kStreams = 4;
 constexpr bool kHasByteDot = true;
+constexpr bool kHasFusedDot = true;
 
 #include "vectors.h"
 
@@ -19,6 +21,14 @@ using Raw = __m512i;
 
 QL_INLINE U32 widen_bytes(const void* source) { return U32(_mm512_cvtepu8_epi32(load<__m128i>(source))); }
 QL_INLINE U32 widen_shorts(const void* source) { return U32(_mm512_cvtepu16_epi32(load<__m256i>(source))); }
+QL_INLINE U32 widen_triples(const char* source) {
+  const Raw words =
+      _mm512_inserti64x4(_mm512_castsi256_si512(load<__m256i>(source)), load<__m256i>(source + 24), 1);
+  const Raw units =
+      _mm512_permutexvar_epi32(Raw(I32{0, 1, 2, 0, 3, 4, 5, 0, 8, 9, 10, 0, 11, 12, 13, 0}), words);
+  const __m128i order = _mm_setr_epi8(0, 1, 2, 2, 3, 4, 5, 5, 6, 7, 8, 8, 9, 10, 11, 11);
+  return U32(_mm512_shuffle_epi8(units, _mm512_broadcast_i32x4(order)));
+}
 QL_INLINE F32 load_halves(const void* source) { return F32(_mm512_cvtph_ps(load<__m256i>(source))); }
 
 QL_INLINE void store_halves(void* target, F32 values) {
@@ -29,8 +39,23 @@ QL_INLINE void store_shorts(void* target, U32 values) { store(target, _mm512_cvt
 QL_INLINE I32 round_to_int(F32 values) { return I32(_mm512_cvtps_epi32(__m512(values))); }
 QL_INLINE float sum_lanes(F32 values) { return _mm512_reduce_add_ps(__m512(values)); }
 
-QL_INLINE F32 spread(const float* source, I32 index) {
-  return F32(_mm512_permutexvar_ps(Raw(index), load<__m512>(source)));
+QL_INLINE int32_t largest_lane(I32 values) { return _mm512_reduce_max_epi32(Raw(values)); }
+
+QL_INLINE U32 pair_octets(U32 first, U32 second) {
+  const I32 low = 2 * (lane_numbers() + (lane_numbers() & 12));  // as an index of 16-bit entries
+  return U32(_mm512_permutex2var_epi16(Raw(first), Raw(low | (low + 8) << 16), Raw(second)));
+}
+
+QL_INLINE void sum_streams(const F32* values, float (&sums)[kStreams]) {
+  const auto merge = [](F32 a, F32 b)
+                         QL_INLINE_LAMBDA { return _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b); };
+  const __m512 all = merge(merge(values[0], values[2]), merge(values[1], values[3]));
+  const __m256 half = _mm512_castps512_ps256(all) + _mm512_extractf32x8_ps(all, 1);
+  store(sums, _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1));
+}
+
+QL_INLINE F32 spread(const F32& values, int, I32 picks) {
+  return F32(_mm512_permutexvar_ps(Raw(picks), __m512(values)));
 }
 
 QL_INLINE U32 swap_middle_bytes(U32 words) {
@@ -61,17 +86,18 @@ QL_INLINE U32 dot_pairs(U32 sums, U32 a, U32 b) {
   return U32(_mm512_dpwssd_epi32(Raw(sums), Raw(a), Raw(b)));
 }
 
-template <int kFields, int kPlanes>
-QL_INLINE U32 dot_planes(const U32 (&fields)[kFields], const U32 (&x)[kPlanes * kFields]) {
-  U32 sums{};
-  QL_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
-    Raw products{};
+template <int kPlanes, int kFields>
+QL_INLINE void dot_planes(const U32 (&fields)[kStreams][kFields], const char* x, F32 (&dots)[kStreams]) {
+  U32 sums[kStreams] = {};
+  QL_UNROLL for (int plane = kPlanes - 1; plane >= 0; --plane) {
     QL_UNROLL for (int f = 0; f < kFields; ++f) {
-      products = _mm512_dpbusd_epi32(products, Raw(fields[f]), Raw(x[plane * kFields + f]));
+      const U32 input = in_register(load<U32>(x + (plane * kFields + f) * kVectorBytes));
+      QL_UNROLL for (int s = 0; s < kStreams; ++s) {
+        sums[s] = U32(_mm512_dpbusd_epi32(Raw(f ? sums[s] : sums[s] << 8), Raw(fields[s][f]), Raw(input)));
+      }
     }
-    sums += U32(products) << 8 * plane;
   }
-  return sums;
+  QL_UNROLL for (int s = 0; s < kStreams; ++s) dots[s] = to_float(I32(sums[s]));
 }
 
 // The permutes ignore the high bits of an index, so codes need no mask. The one for 16-bit entries reads five

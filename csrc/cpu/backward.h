@@ -24,7 +24,7 @@ class TransposedKernel {
           Statistics::prefetch_row(w, next, k / w.group_size, 1);
         }
         panels_.start(decoder, row + first, std::min(kPanelRows, rows - first), k + columns);
-        panels_.decode<false>(k, columns, false, panel_);
+        panels_.decode<false>(k, columns, panel_);
         for_each_panel_row(panel_, columns, [=](int r, int i, U32 values) {
           strips[i / kPanelRows].values[first + r][i % kPanelRows / kLanes] = values;
         });
@@ -50,12 +50,9 @@ class TransposedKernel {
     for (int j = 0; j * kMaxSpan < depth; ++j) {
       const int first = j * kMaxSpan, end = std::min(depth, first + kMaxSpan);
       for (int v = 0; v < kPanelVectors; ++v) {
-        I32 largest{};
-        for (int n = first; n < end; ++n) {
-          const I32 magnitude = I32(strip.values[n][v] & 0x7FFFFFFF);
-          largest = magnitude > largest ? magnitude : largest;
-        }
-        const F32 unit = panel_.scale[j][v] = F32(largest) / kTablePairLimit,
+        F32 largest{};
+        for (int n = first; n < end; ++n) largest = larger_magnitude(largest, F32(strip.values[n][v]));
+        const F32 unit = panel_.scale[j][v] = largest / kTablePairLimit,
                   inverse = unit > 0 ? 1 / unit : F32{};
         units[j] += sum_lanes(unit * unit);
         const auto rounded = [&](int n) { return U32(round_to_int(F32(strip.values[n][v]) * inverse)); };
@@ -85,9 +82,9 @@ class BackwardBlock {
 
   void add(const Matrix& grad_y, const Decoder& decoder, const std::vector<int32_t>& positions) {
     const Weight& w = decoder.weight;
-    const Layout pairs{Method::kTile16, kMaxSpan, grad_y.columns, nullptr, 0, 0, 0, true, true};
-    const Prepared grad = rounds_ ? Prepared(grad_y, pairs) : prepare_dense(grad_y);
-    const int64_t strips = ceil_div(w.width, kStripColumns), spans = ceil_div(w.out_features, kMaxSpan);
+    const Prepared grad =
+        rounds_ ? Prepared(grad_y, rounded_weights_layout(grad_y.columns, nullptr)) : prepare_dense(grad_y);
+    const int64_t strips = ceil_div(w.width, kStripColumns), spans = grad.spans();
     // A permuted weight sums in its own order first.
     std::vector<float> stored(w.columns ? totals_.size() : 0), units(strips * spans);
     const SumRows sums{w.columns ? stored.data() : totals_.data(), stride_};
@@ -102,8 +99,12 @@ class BackwardBlock {
       for (int64_t k = 0; k < w.in_features; ++k) totals_[t * stride_ + k] += sums.of(t)[positions[k]];
     }
     for (int64_t i = spans; i < strips * spans; ++i) units[i % spans] += units[i];
-    for (int64_t t = 0; t < grad_y.rows && rounds_; ++t)
-      errors_[t] += squared_error(grad, t, units.data(), spans);
+    if (!rounds_) return;
+    const RoundedWeightError error(units.data(), spans);
+    for (int64_t t = 0; t < grad_y.rows; ++t) {
+      const double step = grad.largest_step(t);
+      errors_[t] += grad.is_held(t) ? error.of(grad, t) * step * step : INFINITY;
+    }
   }
 
   // Writes the result. Returns whether it is within its bound.
@@ -124,22 +125,6 @@ class BackwardBlock {
   }
 
  private:
-  // An estimate from above, over all of a token's outputs.
-  static double squared_error(const Prepared& grad, int64_t token, const float* units, int64_t spans) {
-    if (!grad.is_held(token)) return INFINITY;
-    // In steps: the most that the squares of a span of dY, and of a column's weights, add up to.
-    constexpr double kSquares =
-        kTablePairSum * 32768.0 + kMaxSpan * double(kTablePairLimit) * kTablePairLimit;
-    constexpr double kBias = 0.1;  // of the weights' rounding, in steps, where few distinct values repeat
-    double noise = 0, drift = 0;
-    for (int64_t j = 0; j < spans; ++j) {
-      const double step = grad.steps(token)[j];
-      noise += units[j] * step * step * kSquares / 12;
-      drift += std::sqrt(double(units[j])) * grad.sums(token)[j] * kBias;
-    }
-    return noise + drift * drift;
-  }
-
   const Matrix grad_x_;
   const int64_t stride_;
   const bool rounds_;

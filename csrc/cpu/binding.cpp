@@ -108,6 +108,8 @@ int64_t select_path(int64_t index) {
   return selected_path.exchange(index);
 }
 
+bool assume_spare_adders(bool value) { return has_spare_adders.exchange(value); }
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(quantlinear, CPU, m) {
@@ -121,12 +123,14 @@ STABLE_TORCH_LIBRARY(quantlinear_cpu, m) {
   m.def("describe(Tensor?[] operands, int format, ScalarType dtype, int rows) -> str");
   m.def("paths() -> str");
   m.def("select_path(int index) -> int");
+  m.def("assume_spare_adders(bool value) -> bool");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(quantlinear_cpu, CompositeExplicitAutograd, m) {
   m.impl("describe", TORCH_BOX(&describe));
   m.impl("paths", TORCH_BOX(&paths));
   m.impl("select_path", TORCH_BOX(&select_path));
+  m.impl("assume_spare_adders", TORCH_BOX(&assume_spare_adders));
 }
 
 }  // namespace ql::cpu

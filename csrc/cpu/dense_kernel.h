@@ -1,14 +1,13 @@
 // Products with a dense matrix: LoRA's factors.
 
-constexpr int kDenseStreams = 4;
+constexpr int kDenseStreams = 4, kDenseRowTokens = 2;
 
 // For one or two tokens: plain dot products along the rows, which need no transpose.
 template <DType kDType>
 void multiply_dense_rows(const Matrix& matrix, const Prepared& x, int64_t row, int rows, SumRows sums) {
   const int64_t whole = matrix.columns / kLanes * kLanes, rest = matrix.columns - whole;
   const int turns = ceil_div(rows, kDenseStreams);
-  I32 in_row;
-  for (int lane = 0; lane < kLanes; ++lane) in_row[lane] = lane < rest ? -1 : 0;
+  const I32 in_row = lane_numbers() < int(rest);
   Buffer<char> last;
   for (int64_t token = 0; token < x.tokens(); ++token) {
     const auto inputs = [&](int64_t k) {
@@ -22,7 +21,7 @@ void multiply_dense_rows(const Matrix& matrix, const Prepared& x, int64_t row, i
       for (int64_t k = 0; k < whole; k += kLanes) {
         const F32 input = inputs(k);
         QL_UNROLL for (int s = 0; s < kDenseStreams; ++s) {
-          prefetch(starts[s], k * size_of(kDType) + kPrefetchBytes / 2);
+          prefetch(starts[s], k * size_of(kDType) + 512);
           totals[s] += load_floats<kDType>(starts[s] + k * size_of(kDType)) * input;
         }
       }
@@ -58,10 +57,10 @@ void load_dense_panel(const Matrix& matrix, int64_t row, int rows, int64_t k, in
   }
 }
 
-// Adds the products of rows `row .. row + rows` to sums[token][0 .. rows]. With more than kMaxRowTokens
+// Adds the products of rows `row .. row + rows` to sums[token][0 .. rows]. With more than kDenseRowTokens
 // tokens, whole panels of `sums` are written.
 void multiply_dense(const Matrix& matrix, const Prepared& x, int64_t row, int rows, SumRows sums) {
-  if (x.tokens() <= kMaxRowTokens) {
+  if (x.tokens() <= kDenseRowTokens) {
     return with_dtype(matrix.dtype, [&](auto type) {
       multiply_dense_rows<decltype(type)::value>(matrix, x, row, rows, sums);
     });

@@ -27,7 +27,9 @@ void dequantize(const Weight& w, const Matrix& dense) {
       panels.start(decoder, row, rows, w.width);
       for (int64_t k = 0; k < w.width; k += kPanelDepth) {
         const int depth = std::min<int64_t>(kPanelDepth, w.width - k);
-        panels.decode<false>(k, depth, true, panel);
+        const Upcoming codes = panels.look_ahead(k, depth, kPanelRows);
+        for (int64_t at = 0; at < codes.bytes; at += kCacheLine) prefetch_far(codes.address + at);
+        panels.decode<false>(k, depth, panel);
         float* target = stored.data() + k;
         for_each_panel_row(panel, depth,
                            [=](int r, int i, U32 values) { store(target + r * stride + i, values); });

@@ -4,6 +4,15 @@ namespace ql::cpu {
 
 extern const Kernels kAvx512, kAvx2, kPortable;
 
+std::atomic<bool> has_spare_adders{[] {
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  return __builtin_cpu_is("amd") != 0;
+#else
+  return false;
+#endif
+}()};
+
 const std::vector<const Kernels*>& available_kernels() {
   static const std::vector<const Kernels*> available = [] {
     std::vector<const Kernels*> found;

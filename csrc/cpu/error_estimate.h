@@ -19,15 +19,41 @@ struct Energies {
 
 // Of `count` values, each times `unit`. Reads whole vectors.
 QL_INLINE float sum_of_squares(const float* values, int64_t count, float unit) {
-  I32 lanes;
-  QL_UNROLL for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
   F32 squares{};
   for (int64_t i = 0; i < count; i += kLanes) {
-    const F32 scaled = lanes < int(count - i) ? load<F32>(values + i) * unit : F32{};
+    const F32 scaled = lane_numbers() < int(count - i) ? load<F32>(values + i) * unit : F32{};
     squares += scaled * scaled;
   }
   return sum_lanes(squares);
 }
+
+// An estimate from above, for weights that were rounded as well as x.
+class RoundedWeightError {
+ public:
+  // For each of x's spans, `squared_units` holds the sum over all outputs. They are overwritten.
+  RoundedWeightError(float* squared_units, int64_t spans) : units_(squared_units) {
+    for (int64_t j = 0; j < spans; ++j) squared_units[j] = std::sqrt(squared_units[j]);
+  }
+
+  // The sum of squares over those outputs, in units of the token's largest step.
+  float of(const Prepared& x, int64_t token) const {
+    // In steps: the most that the squares of a span of x, and of an output's weights, add up to.
+    constexpr float kSquares = kTablePairSum * 32768 + kMaxSpan * float(kTablePairLimit) * kTablePairLimit;
+    constexpr float kBias = 0.1f;  // of the weights' rounding, in steps, where few distinct values repeat
+    const float per_step = x.per_largest_step(token);
+    F32 noise{}, drift{};
+    for (int64_t j = 0; j < x.spans(); j += kLanes) {
+      const F32 unit = load<F32>(units_ + j), error = unit * (load<F32>(x.steps(token) + j) * per_step);
+      noise += error * error;
+      drift += unit * (load<F32>(x.sums(token) + j) * per_step);
+    }
+    const float shared = kBias * sum_lanes(drift);
+    return sum_lanes(noise) * (kSquares / 12) + shared * shared;
+  }
+
+ private:
+  const float* units_;
+};
 
 class ErrorEstimate {
  public:
@@ -41,7 +67,7 @@ class ErrorEstimate {
     const float drift = drift_per_unit(decoder, x.layout);
 
     for (int64_t t = 0; t < x.tokens(); ++t) {
-      const float unit = x.largest_step(t) > 0 ? 1 / x.largest_step(t) : 0;
+      const float unit = x.per_largest_step(t);
       F32 noise{}, lever{};
       for (int64_t j = 0; j < spans; j += kLanes) {
         const F32 step = load<F32>(x.steps(t) + j) * unit;
@@ -58,7 +84,7 @@ class ErrorEstimate {
   }
 
  private:
-  static constexpr int kRowsPerSample = 8;
+  static constexpr int kRowsPerSample = 8, kMostSamples = 8;
 
   // Besides the noise, some errors grow with the sum of x: a rounded table's bias, and what float32 loses
   // when offsets are subtracted from a long sum. This is their size for each unit of scale, or offset, times
@@ -74,24 +100,24 @@ class ErrorEstimate {
   __attribute__((noinline)) int sample(const Decoder& decoder, int64_t row, int rows, float* squares,
                                        float* levers) {
     const Weight& w = decoder.weight;
-    const int sampled = ceil_div(rows, kRowsPerSample);
+    const int sampled = std::min<int>(ceil_div(rows, kRowsPerSample), kMostSamples);
     const bool is_table = w.table, float_offsets = w.has_float_offsets();
     // Codes are taken to scatter about the middle level, somewhat more widely than evenly spread ones do.
     const float middle = is_table ? 0 : 1 << (w.bits - 1);
     const float scatter = is_table ? 0.6f * decoder.integer_table.largest : 0.7f * middle;
     std::fill(squares, levers + (levers - squares), 0.0f);
-    statistics_.visit(w, decoder.span, 0, decoder.spans, [&](auto read_row) {
-      for (int i = 0; i < sampled; ++i) {
-        const auto read = read_row(row + std::min(i * kRowsPerSample + i % kRowsPerSample, rows - 1));
-        for (int64_t j = 0; j < decoder.spans; j += kLanes) {
-          const SpanVector stored = read(j);
-          const F32 offset = float_offsets ? stored.shift : stored.shift * stored.scale;
-          const F32 mean = stored.scale * middle - offset, deviation = stored.scale * scatter;
-          store(squares + j, load<F32>(squares + j) + mean * mean + deviation * deviation);
-          store(levers + j, load<F32>(levers + j) + F32(U32(is_table ? stored.scale : offset) & 0x7FFFFFFF));
-        }
+    statistics_.select(w, decoder.span, 0, decoder.spans);
+    const StatisticsForm form = statistics_.form();
+    for (int i = 0; i < sampled; ++i) {
+      const RowStatistics found = statistics_.find(row + std::min(i * (rows / sampled) + i, rows - 1));
+      for (int64_t j = 0; j < decoder.spans; j += kLanes) {
+        const SpanVector stored = form.read(found, j);
+        const F32 offset = float_offsets ? stored.shift : stored.shift * stored.scale;
+        const F32 mean = stored.scale * middle - offset, deviation = stored.scale * scatter;
+        store(squares + j, load<F32>(squares + j) + mean * mean + deviation * deviation);
+        store(levers + j, load<F32>(levers + j) + F32(U32(is_table ? stored.scale : offset) & 0x7FFFFFFF));
       }
-    });
+    }
     return sampled;
   }
 

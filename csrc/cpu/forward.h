@@ -3,24 +3,39 @@
 
 constexpr int64_t kTaskRows = 32;  // the fewest outputs in a task: whole panels, on every instruction set
 
-// The fewest bits that x may be rounded to.
-enum class Precision { k16, k24, kExact };
+// The fewest bits that x may be rounded to. The first also allows weights to be folded.
+enum class Precision { kFolded, k16, k24, kExact };
 
-Precision first_precision(DType dtype) { return dtype == DType::kFloat32 ? Precision::k24 : Precision::k16; }
+Precision first_precision(DType dtype) {
+  return dtype == DType::kBFloat16  ? Precision::kFolded
+         : dtype == DType::kFloat16 ? Precision::k16
+                                    : Precision::k24;
+}
 
-Method choose_method(const Decoder& decoder, int64_t tokens, Precision precision) {
-  const bool narrow = precision == Precision::k16 && decoder.integer_table.is_close;
-  const bool by_rows = tokens <= kMaxRowTokens && (decoder.weight.bits == 2 || decoder.weight.bits == 4);
-  if (by_rows && precision != Precision::kExact) return narrow ? Method::kRow16 : Method::kRow24;
-  return narrow ? Method::kTile16 : Method::kTileFloat;
+// The tile kernel starts with the cost of decoding panels, and takes longer for each token on short spans.
+int64_t most_row_tokens(const Decoder& decoder) {
+  if (!takes_byte_planes(decoder.weight) && decoder.weight.bits < 8) return kMostRowTokens * 2 / 3;
+  return decoder.span <= 16 ? kMostRowTokens * 8 / 5 : kMostRowTokens;
+}
+
+Layout choose_layout(const Decoder& decoder, int64_t tokens, Precision precision) {
+  const Weight& w = decoder.weight;
+  const bool narrow = precision <= Precision::k16 && decoder.integer_table.is_close;
+  if (tokens <= most_row_tokens(decoder) && precision != Precision::kExact && (narrow || w.bits < 8)) {
+    return layout_of(decoder, narrow ? Method::kRow16 : Method::kRow24);
+  }
+  if (precision == Precision::kFolded && can_fold(decoder, tokens))
+    return rounded_weights_layout(w.width, w.columns);
+  return layout_of(decoder, narrow ? Method::kTile16 : Method::kTileFloat);
 }
 
 const char* describe(const Weight& weight, DType dtype, int64_t tokens) {
   const Decoder decoder(weight);
-  const Method method = choose_method(decoder, tokens, first_precision(dtype));
-  if (method == Method::kRow16) return "row int16";
-  if (method == Method::kRow24) return "row int24";
-  return method == Method::kTile16 ? "tile int16" : "tile float32";
+  const Layout layout = choose_layout(decoder, tokens, first_precision(dtype));
+  if (layout.method == Method::kRow16) return "row int16";
+  if (layout.method == Method::kRow24) return "row int24";
+  if (is_folded(decoder, layout)) return "tile int16 folded";
+  return layout.method == Method::kTile16 ? "tile int16" : "tile float32";
 }
 
 // Tokens are taken a block at a time, so that their prepared form stays in the last-level cache.
@@ -56,6 +71,8 @@ class ForwardBlock {
     for (size_t i = 0; i < inputs_.size(); ++i) prepare(i, precision);
     apply_lora_a();
   }
+
+  bool folds() const { return folds_; }
 
   // Returns the tokens whose results need a higher precision.
   std::vector<int64_t> run(const std::vector<Matrix>& outputs, int64_t first_token) {
@@ -113,11 +130,12 @@ class ForwardBlock {
     int64_t rows = 0;
     for (const Matrix& y : outputs) rows += y.columns;
     if (rows <= kTaskRows) return kTaskRows;
-    return kTaskRows * std::clamp<int64_t>(rows / (kTaskRows * 4 * thread_count()), 1, x_.rows <= 64 ? 8 : 3);
+    return kTaskRows * std::clamp<int64_t>(rows / (kTaskRows * 4 * thread_count()), 1, x_.rows <= 64 ? 8 : 4);
   }
 
   void prepare(size_t index, Precision precision) {
-    const Layout layout = layout_of(decoders_[index], choose_method(decoders_[index], x_.rows, precision));
+    const Layout layout = choose_layout(decoders_[index], x_.rows, precision);
+    folds_ |= is_folded(decoders_[index], layout);
     Inputs& inputs = inputs_[index];
     for (size_t earlier = 0; earlier < index; ++earlier) {
       inputs.x = inputs_[earlier].x;
@@ -133,7 +151,7 @@ class ForwardBlock {
       size_t projection;
       int64_t row, column;  // of A, and of `hidden`
     };
-    const int64_t task_rows = x_.rows <= kMaxRowTokens ? kDenseStreams : kPanelRows;
+    const int64_t task_rows = x_.rows <= kDenseRowTokens ? kDenseStreams : kPanelRows;
     std::vector<Task> tasks;
     int64_t stride = 0;
     for (size_t i = 0; i < projections_.size(); ++i) {
@@ -177,8 +195,14 @@ class ForwardBlock {
       worker.by_tiles.run(decoders_[index], x, row, rows, sums);
     }
     if (p.lora_b.data) multiply_dense(p.lora_b, inputs_[index].hidden, row, rows, sums);
-    if (x.layout.method != Method::kTileFloat)
+    if (is_folded(decoders_[index], x.layout)) {
+      const RoundedWeightError error(worker.by_tiles.squared_units(), x.spans());
+      for (int64_t t = 0; t < x_.rows; ++t) {
+        energies[t] = {error.of(x, t), sum_of_squares(sums.of(t), rows, x.per_largest_step(t))};
+      }
+    } else if (x.layout.method != Method::kTileFloat) {
       worker.estimate.run(decoders_[index], x, row, rows, sums, energies);
+    }
   }
 
   std::vector<int64_t> imprecise_tokens(std::vector<Energies>& energies, int64_t task_rows) const {
@@ -190,7 +214,7 @@ class ForwardBlock {
     }
     std::vector<int64_t> tokens;
     for (int64_t t = 0; t < x_.rows; ++t) {
-      bool is_precise = true;
+      bool is_precise = !(folds_ && is_one_hot(x_, t));
       for (const Inputs& inputs : inputs_) {
         is_precise &=
             inputs.x->is_held(t) && energies[inputs.first_estimate * x_.rows + t].within_bound(x_.dtype);
@@ -205,12 +229,18 @@ class ForwardBlock {
   const std::vector<Decoder>& decoders_;
   const Activation activation_;
   std::vector<Inputs> inputs_;
+  bool folds_ = false;
 };
 
 // Tokens that come out too imprecise are gathered and run again, until the exact method takes what is left.
 void run_block(const Matrix& x, const Call& call, Precision precision, const std::vector<Matrix>& outputs,
                int64_t first_token) {
-  const std::vector<int64_t> tokens = ForwardBlock(x, call, precision).run(outputs, first_token);
+  std::vector<int64_t> tokens;
+  {
+    ForwardBlock block(x, call, precision);
+    tokens = block.run(outputs, first_token);
+    if (!block.folds()) precision = std::max(precision, Precision::k16);
+  }
   if (tokens.empty()) return;
   std::vector<Buffer<char>> memory(outputs.size() + 1);
   const auto gathered_like = [&](const Matrix& whole, size_t index) {

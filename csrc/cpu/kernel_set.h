@@ -6,8 +6,9 @@
 #include "statistics.h"   // scales and offsets as floats
 #include "levels.h"       // codes to levels
 #include "activations.h"  // x in the forms that the kernels read
-#include "row_kernel.h"   // one token at a time, at memory speed
+#include "row_kernel.h"   // a few tokens, at memory speed
 #include "panel.h"        // a few weight rows, decoded into the cache
+#include "fold.h"         // small groups, made to look like large ones
 #include "tile_kernel.h"  // many tokens against a panel
 #include "dense_kernel.h" // LoRA's factors
 #include "error_estimate.h" // which tokens need a more exact method

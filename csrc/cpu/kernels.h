@@ -33,6 +33,9 @@ struct Kernels {
 // The instruction sets that this machine can run, fastest first.
 const std::vector<const Kernels*>& available_kernels();
 
+// Whether the cores have vector units that add but do not multiply. It changes no result, only the time.
+extern std::atomic<bool> has_spare_adders;
+
 // Provided by the host: the number of its threads, and a way to call `work` once on each of `workers` of
 // them.
 int thread_count();
@@ -42,8 +45,14 @@ void run_on_threads(int workers, void (*work)(void*), void* context);
 
 #define QL_PRAGMA(text) _Pragma(#text)
 
-#ifndef QL_INLINE
+// A plain build, for the sanitizers, makes the same accesses and compiles in a third of the time.
+#ifdef QL_PLAIN
+#define QL_INLINE inline
+#define QL_INLINE_LAMBDA
+#define QL_UNROLL
+#else
 #define QL_INLINE inline __attribute__((always_inline))
+#define QL_INLINE_LAMBDA __attribute__((always_inline))
 #define QL_UNROLL QL_PRAGMA(GCC unroll 32)
 #endif
 

@@ -36,6 +36,10 @@ struct Octet {
 
   // From a word with codes 0 to 3 in its low half, and 4 to 7 in its high half.
   static QL_INLINE Octet from_halves(U32 word) { return {word, word >> 2 * kBits}; }
+  // From the low 24 bits of a word.
+  static QL_INLINE Octet from_triple(U32 word) {
+    return from_halves((word & 0xFFF) | (word << 4 & 0xFFF0000));
+  }
 };
 
 // A row is read in units of 16 bytes, or 12 at 3 bits.
@@ -50,7 +54,7 @@ QL_INLINE Octet<kBits> octet_of_unit(const U32 (&words)[4], int index) {
     const int word = index * 24 / 32, shift = index * 24 % 32;
     const U32 bits =
         shift > 8 ? words[word] >> shift | words[word + 1] << (32 - shift) : words[word] >> shift;
-    return Octet<3>::from_halves((bits & 0xFFF) | (bits << 4 & 0xFFF0000));
+    return Octet<3>::from_triple(bits);
   } else if constexpr (kBits == 4) {
     return Octet<4>::from_halves(words[index]);
   } else {

@@ -9,6 +9,7 @@ struct Panel {
   U32 values[kPanelDepth][kPanelVectors];
   F32 scale[kPanelSpans][kPanelVectors];
   F32 shift[kPanelSpans][kPanelVectors];
+  U32 cross[kPanelSpans][kPanelVectors];  // see tile_kernel.h
 };
 
 // Rows for `load_transposed`. Lanes past the last row repeat it.
@@ -19,6 +20,12 @@ struct ClampedRows {
   QL_INLINE const char* operator()(int lane) const { return starts[lane] + offset; }
 };
 
+// Bytes that will be read soon. They may lie past the end of the weight.
+struct Upcoming {
+  uintptr_t address = 0;
+  int64_t bytes = 0;
+};
+
 class PanelDecoder {
  public:
   // The calls to `decode` that follow go through these rows from left to right, and end at position `end`.
@@ -27,18 +34,26 @@ class PanelDecoder {
     row_ = row, rows_ = rows;
     end_span_ = ceil_div(end, decoder.span);
     window_first_ = window_size_ = 0;
-    const Weight& w = decoder.weight;
-    for (int r = 0; r < kPanelRows; ++r)
-      codes_[r] = w.qweight + (row + std::min(r, rows - 1)) * w.row_bytes();
   }
 
-  // Stored positions k .. k + depth. `ahead` says whether the rows after these come next, and so are
-  // prefetched.
+  // Stored positions k .. k + depth.
   template <bool kPairs>
-  void decode(int64_t k, int depth, bool ahead, Panel& panel) {
-    transpose_statistics(k / decoder_->span, ceil_div(depth, decoder_->span), panel);
-    decoder_->with_levels<kPairs>(
-        [&](const auto& levels) { decode_codes<kPairs>(levels, k, depth, ahead, panel); });
+  void decode(int64_t k, int depth, Panel& panel) {
+    const int shift = __builtin_ctz(decoder_->span);
+    transpose_statistics(k >> shift, (depth + decoder_->span - 1) >> shift, panel);
+    decoder_->with_levels<kPairs>([&](const auto& levels) { decode_codes<kPairs>(levels, k, depth, panel); });
+  }
+
+  // For the panel at `k`: asks for its share of the statistics of the rows that come `rows_ahead` after
+  // these, and returns its share of their codes.
+  QL_INLINE Upcoming look_ahead(int64_t k, int depth, int rows_ahead) const {
+    const Weight& w = decoder_->weight;
+    const int shift = __builtin_ctz(decoder_->span);
+    const int64_t first = std::min(k >> shift, w.groups), end = std::min((k + depth) >> shift, w.groups);
+    Statistics::prefetch_row(w, row_ + rows_ahead, first * kPanelRows, (end - first) * kPanelRows);
+    return {reinterpret_cast<uintptr_t>(w.qweight) + (row_ + rows_ahead) * w.row_bytes() +
+                k * w.bits / 8 * kPanelRows,
+            depth * w.bits / 8 * kPanelRows};
   }
 
  private:
@@ -50,16 +65,16 @@ class PanelDecoder {
   };
 
   __attribute__((noinline)) void read_window() {
-    statistics_.visit(decoder_->weight, decoder_->span, window_first_, window_size_, [&](auto read_row) {
-      for (int r = 0; r < kPanelRows; ++r) {
-        const auto read = read_row(row_ + std::min(r, rows_ - 1));
-        for (int64_t j = 0; j < window_size_; j += kLanes) {
-          const SpanVector stored = read(j);
-          store(window_[r].scale + j, stored.scale);
-          store(window_[r].shift + j, stored.shift);
-        }
+    statistics_.select(decoder_->weight, decoder_->span, window_first_, window_size_);
+    const StatisticsForm form = statistics_.form();
+    for (int r = 0; r < kPanelRows; ++r) {
+      const RowStatistics row = statistics_.find(row_ + std::min(r, rows_ - 1));
+      for (int64_t j = 0; j < window_size_; j += kLanes) {
+        const SpanVector stored = form.read(row, j);
+        store(window_[r].scale + j, stored.scale);
+        store(window_[r].shift + j, stored.shift);
       }
-    });
+    }
   }
 
   void transpose_statistics(int64_t first, int64_t count, Panel& panel) {
@@ -84,14 +99,26 @@ class PanelDecoder {
   }
 
   template <bool kPairs, class Levels>
-  __attribute__((noinline)) void decode_codes(const Levels levels, int64_t k, int depth, bool ahead,
-                                              Panel& panel) {
+  __attribute__((noinline)) void decode_codes(const Levels levels, int64_t k, int depth, Panel& panel) {
     constexpr int kBits = Levels::kBits, kBytes = kUnitBytes<kBits>, kOctets = kBytes / kBits;
     const Weight& w = decoder_->weight;
     const bool float_offsets = w.has_float_offsets();
     const int octet_shift = __builtin_ctz(decoder_->span / 8);
-    const int64_t start = k * kBits / 8, upcoming = kPanelRows * (w.row_bytes() + start);
     const float unit = decoder_->integer_table.unit;
+
+    // Rows of a weight often fall into the same cache set, so each line is read just once. Rows past the last
+    // one repeat it.
+    alignas(kCacheLine) char codes[kPanelRows][kPanelDepth * kBits / 8];
+    const int64_t row_bytes = w.row_bytes();
+    const char* source = w.qweight + row_ * row_bytes + k * kBits / 8;
+    for (int r = 0, rows = rows_; r < kPanelRows; source += ++r < rows ? row_bytes : 0) {
+      if (depth == kPanelDepth) {
+        copy_vectors<sizeof codes[r]>(codes[r], source);
+      } else {
+        for (int at = 0; at < depth * kBits / 8; at += kBytes)
+          std::memcpy(codes[r] + at, source + at, kBytes);
+      }
+    }
 
     // What the inner loop subtracts from each level, in the form in which it does so.
     U32 zeros[kPanelSpans][kPanelVectors];
@@ -101,21 +128,15 @@ class PanelDecoder {
         const U32 whole = U32(round_to_int(zero));
         zeros[j][v] = kPairs ? whole | whole << 16 : U32(zero);
         if (kPairs && Levels::kIsTable) panel.scale[j][v] *= unit;
-        if (!float_offsets) panel.shift[j][v] = F32{};
+        if (!kPairs && !float_offsets) panel.shift[j][v] = F32{};
       }
     }
 
     const int64_t units = depth / (8 * kOctets);
     for (int64_t v = 0; v < kPanelVectors; ++v) {
       for (int64_t unit_index = 0; unit_index < units; ++unit_index) {
-        if (ahead) {
-          const int64_t done = (v * units + unit_index) * kLanes * kBytes;
-          QL_UNROLL for (int line = 0; line < kLanes * kBytes; line += kCacheLine) {
-            prefetch(codes_[0], upcoming + done + line);
-          }
-        }
         U32 words[4];
-        load_transposed<kBytes>(ClampedRows{codes_ + v * kLanes, start + unit_index * kBytes}, words);
+        load_transposed<kBytes>(StridedRows{codes[v * kLanes] + unit_index * kBytes, sizeof codes[0]}, words);
         QL_UNROLL for (int o = 0; o < kOctets; ++o) {
           const int64_t octet = unit_index * kOctets + o, j = octet >> octet_shift;
           const U32 zero = zeros[j][v];
@@ -142,7 +163,6 @@ class PanelDecoder {
   const Decoder* decoder_ = nullptr;
   int64_t row_ = 0, end_span_ = 0, window_first_ = 0, window_size_ = 0;
   int rows_ = 0;
-  const char* codes_[kPanelRows];
   Window window_[kPanelRows];
   Statistics statistics_;
 };

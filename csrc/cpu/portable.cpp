@@ -13,9 +13,12 @@ namespace ql::cpu::portable {
 namespace {
 
 constexpr int kLanes = 4;
-constexpr int kTileTokens = 6;       // tokens in the tile kernel's registers
-constexpr int kStreams = 2;          // weight rows that the row kernel reads side by side
-constexpr bool kHasByteDot = false;  // whether `dot_planes` exists
+constexpr int kTileTokens = 6;        // tokens in the tile kernel's registers
+constexpr int kRowTokens = 2;         // and in the row kernel's
+constexpr int kMostRowTokens = 4;     // beyond this the tile kernel is faster, on the usual formats
+constexpr int kStreams = 2;           // weight rows that the row kernel reads side by side
+constexpr bool kHasByteDot = false;   // whether `dot_planes` exists
+constexpr bool kHasFusedDot = false;  // whether `dot_pairs` is one instruction
 
 #include "vectors.h"
 
@@ -27,6 +30,13 @@ QL_INLINE U32 widen_bytes(const void* source) {
 }
 
 QL_INLINE U32 widen_shorts(const void* source) { return __builtin_convertvector(load<Shorts>(source), U32); }
+
+// Three bytes to each lane, below one of any value. Up to eight bytes after the last may be read.
+QL_INLINE U32 widen_triples(const char* source) {
+  return U32{load<uint32_t>(source), load<uint32_t>(source + 3), load<uint32_t>(source + 6),
+             load<uint32_t>(source + 9)};
+}
+
 QL_INLINE void store_shorts(void* target, U32 values) {
   store(target, __builtin_convertvector(values, Shorts));
 }
@@ -57,9 +67,19 @@ QL_INLINE I32 round_to_int(F32 values) {
 
 QL_INLINE float sum_lanes(F32 values) { return (values[0] + values[2]) + (values[1] + values[3]); }
 
-// Lane l takes source[index[l]]. Indices are below kLanes / 2, and kLanes entries may be read.
-QL_INLINE F32 spread(const float* source, I32 index) {
-  return index == 0 ? splat(source[0]) : splat(source[1]);
+QL_INLINE int32_t largest_lane(I32 values) { return std::max({values[0], values[1], values[2], values[3]}); }
+
+// Narrows two vectors to 16 bits. Of each eight entries, i and i + 4 share a lane.
+QL_INLINE U32 pair_octets(U32 first, U32 second) { return (first & 0xFFFF) | second << 16; }
+
+QL_INLINE void sum_streams(const F32* values, float (&sums)[kStreams]) {
+  QL_UNROLL for (int s = 0; s < kStreams; ++s) sums[s] = sum_lanes(values[s]);
+}
+
+// Lane l takes values[picks[l]]. The picks rise from `first`, and each is taken by two lanes or more.
+QL_INLINE F32 spread(const F32& values, int first, I32 picks) {
+  const float* entries = reinterpret_cast<const float*>(&values);
+  return picks == first ? splat(entries[first]) : splat(entries[first | 1]);
 }
 
 QL_INLINE U32 swap_middle_bytes(U32 words) {
@@ -88,18 +108,16 @@ QL_INLINE U32 dot_pairs(U32 sums, U32 a, U32 b) {
   return sums +
          U32(vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right)));
 #elif defined(__SSE2__)
-  sums += U32(_mm_madd_epi16(__m128i(a), __m128i(b)));
-  asm("" : "+x"(sums));  // see avx2.cpp
-  return sums;
+  return in_register(sums + U32(_mm_madd_epi16(__m128i(a), __m128i(b))));  // see avx2.cpp
 #else
   return sums + U32((I32(a << 16) >> 16) * (I32(b << 16) >> 16)) + U32((I32(a) >> 16) * (I32(b) >> 16));
 #endif
 }
 
-// Per lane, the sum over planes p and fields f of 256^p times the dot product of the four unsigned bytes of
-// fields[f] and the four signed bytes of x[p * kFields + f].
-template <int kFields, int kPlanes>
-U32 dot_planes(const U32 (&fields)[kFields], const U32 (&x)[kPlanes * kFields]) = delete;
+// Per lane and stream s, the sum over planes p and fields f of 256^p times the dot product of the four
+// unsigned bytes of fields[s][f] and the four signed bytes of vector p * kFields + f of x.
+template <int kPlanes, int kFields>
+void dot_planes(const U32 (&fields)[kStreams][kFields], const char* x, F32 (&dots)[kStreams]) = delete;
 
 // Each lane of `words` holds eight 4-bit codes. pairs[i] takes the levels of codes i and i + 4.
 struct PairTable {

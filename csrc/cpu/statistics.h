@@ -14,42 +14,82 @@ struct SpanVector {
   F32 scale, shift;
 };
 
-// Some groups of one row, in memory that may be read in whole vectors. Surplus lanes hold finite values.
-struct StoredStatistics {
-  const char *scales, *zeros;
-  const float* coefficients;  // four arrays, `stride` apart
-  int64_t stride;
+// Some spans of one row, in memory that may be read in whole vectors. Surplus lanes hold finite values.
+struct RowStatistics {
+  const char *scales, *zeros;  // with coded statistics, `zeros` holds four vectors of coefficients at a time
+};
+
+// How a RowStatistics is stored. The branches on it always go the same way, and are shared between rows, so
+// they cost less than a kernel for each form would in code.
+struct StatisticsForm {
+  Offsets offsets;
+  DType dtype;
   float middle;
 
-  template <Offsets kOffsets, DType kDType>
-  QL_INLINE SpanVector read(int64_t j) const {
-    if constexpr (kOffsets == Offsets::kCoded) {
-      const U32 codes = widen_bytes(scales + j);
-      const float* shared = coefficients + j;
-      return {(to_float(codes >> 4) - load<F32>(shared)) * load<F32>(shared + stride),
-              (to_float(codes & 15) - load<F32>(shared + 2 * stride)) * load<F32>(shared + 3 * stride)};
+  // The spans from `j`, a multiple of kLanes.
+  template <int kRows>
+  QL_INLINE void read(const RowStatistics (&rows)[kRows], int64_t j, SpanVector (&spans)[kRows]) const {
+    if (offsets == Offsets::kCoded) {
+      QL_UNROLL for (int r = 0; r < kRows; ++r) {
+        const U32 codes = widen_bytes(rows[r].scales + j);
+        const auto coefficient = [&](int i) { return load<F32>(rows[r].zeros + 16 * j + i * kVectorBytes); };
+        spans[r] = {(to_float(codes >> 4) - coefficient(0)) * coefficient(1),
+                    (to_float(codes & 15) - coefficient(2)) * coefficient(3)};
+      }
+      return;
     }
-    const F32 scale = load_floats<kDType>(scales + j * size_of(kDType));
-    if constexpr (kOffsets == Offsets::kSymmetric) return {scale, splat(middle)};
-    if constexpr (kOffsets == Offsets::kZeroPoint) return {scale, to_float(widen_bytes(zeros + j))};
-    return {scale, load_floats<kDType>(zeros + j * size_of(kDType))};
+    with_dtype(dtype, [&](auto type) QL_INLINE_LAMBDA {
+      QL_UNROLL for (int r = 0; r < kRows; ++r) {
+        spans[r].scale = load_floats<type>(rows[r].scales + j * size_of(type));
+      }
+    });
+    if (offsets == Offsets::kZeroPoint) {
+      QL_UNROLL for (int r = 0; r < kRows; ++r) spans[r].shift = to_float(widen_bytes(rows[r].zeros + j));
+    } else if (offsets == Offsets::kSymmetric) {
+      QL_UNROLL for (int r = 0; r < kRows; ++r) spans[r].shift = splat(middle);
+    } else {
+      with_dtype(dtype, [&](auto type) QL_INLINE_LAMBDA {
+        QL_UNROLL for (int r = 0; r < kRows; ++r) {
+          spans[r].shift = load_floats<type>(rows[r].zeros + j * size_of(type));
+        }
+      });
+    }
+  }
+
+  QL_INLINE SpanVector read(RowStatistics row, int64_t j) const {
+    SpanVector spans[1];
+    read({row}, j, spans);
+    return spans[0];
   }
 };
 
+// Finds the same spans in one row after another.
 class Statistics {
  public:
-  // Calls `body(read_row)`. `read_row(row)` gives a function from j, a multiple of kLanes below `count`, to
-  // the spans from `first + j` on; it is valid until the next row is read. The choice of format stays outside
-  // of all loops.
-  template <class Body>
-  QL_INLINE void visit(const Weight& w, int span, int64_t first, int64_t count, Body body) {
-    if (span == w.group_size) return visit_groups(w, first, count, body);
-    body([&](int64_t row) {
-      const float* repeated = repeat_groups(w, span, row, first, count);
-      return [=](int64_t j) {
-        return SpanVector{load<F32>(repeated + j), load<F32>(repeated + count + 2 * kLanes + j)};
-      };
-    });
+  void select(const Weight& w, int span, int64_t first, int64_t count) {
+    weight_ = &w;
+    spans_per_group_ = ceil_div(w.group_size, span);
+    first_ = first, count_ = count;
+    first_group_ = first / spans_per_group_;
+    groups_ = (first + count - 1) / spans_per_group_ - first_group_ + 1;
+    stored_ = {w.offsets, w.scale_dtype, float(w.table ? 0 : 1 << (w.bits - 1))};
+    scale_bytes_ = scale_bytes(w), zero_bytes_ = zero_bytes(w);
+    direct_rows_ = spans_per_group_ == 1 ? w.out_features - ceil_div(kLanes, w.groups) : 0;
+    for (Copies& copies : copies_) copies.first_row = -w.shared_rows;
+  }
+
+  StatisticsForm form() const {
+    return spans_per_group_ == 1 ? stored_ : StatisticsForm{Offsets::kFloat, DType::kFloat32, 0};
+  }
+
+  // Whether the rows up to this one are read where they are stored, coefficients apart.
+  bool is_in_place(int64_t row) const { return row < direct_rows_; }
+
+  // Up to kStreams rows can be in use at once. They are found in the order of their `stream`, and are valid
+  // until stream 0 finds another.
+  QL_INLINE RowStatistics find(int64_t row, int stream = 0) {
+    if (is_in_place(row) && stored_.offsets != Offsets::kCoded) return in_place(row);
+    return spans_per_group_ == 1 ? find_groups(row, stream) : repeat_groups(row, stream);
   }
 
   // Asks for some groups of a row, a while before they are read.
@@ -59,7 +99,6 @@ class Statistics {
     for (int64_t at = 0; at < count * zero; at += kCacheLine) prefetch(w.qzeros, index * zero + at);
   }
 
- private:
   static QL_INLINE int64_t scale_bytes(const Weight& w) {
     return w.offsets == Offsets::kCoded ? 1 : size_of(w.scale_dtype);
   }
@@ -67,91 +106,77 @@ class Statistics {
     return w.offsets == Offsets::kZeroPoint ? 1 : w.offsets == Offsets::kFloat ? size_of(w.scale_dtype) : 0;
   }
 
-  template <class Body>
-  QL_INLINE void visit_groups(const Weight& w, int64_t first, int64_t count, Body body) {
-    if (w.offsets == Offsets::kCoded)
-      return visit_as<Offsets::kCoded, DType::kFloat32>(w, first, count, body);
-    with_dtype(w.scale_dtype, [&](auto type) {
-      constexpr DType kDType = decltype(type)::value;
-      if (w.offsets == Offsets::kSymmetric)
-        return visit_as<Offsets::kSymmetric, kDType>(w, first, count, body);
-      if (w.offsets == Offsets::kZeroPoint)
-        return visit_as<Offsets::kZeroPoint, kDType>(w, first, count, body);
-      visit_as<Offsets::kFloat, kDType>(w, first, count, body);
-    });
+ private:
+  struct Copies {
+    Buffer<char> scales, zeros;
+    Buffer<float> repeated, coefficients;
+    int64_t first_row;  // of those that share `coefficients`
+  };
+
+  QL_INLINE RowStatistics in_place(int64_t row) const {
+    const int64_t index = row * weight_->groups + first_group_;
+    return {weight_->scales + index * scale_bytes_, weight_->qzeros + index * zero_bytes_};
   }
 
-  template <Offsets kOffsets, DType kDType, class Body>
-  QL_INLINE void visit_as(const Weight& w, int64_t first, int64_t count, Body body) {
-    constexpr int64_t kScaleBytes = kOffsets == Offsets::kCoded ? 1 : size_of(kDType);
-    constexpr int64_t kZeroBytes = kOffsets == Offsets::kZeroPoint ? 1
-                                   : kOffsets == Offsets::kFloat   ? kScaleBytes
-                                                                   : 0;
-    const int64_t whole = round_up(count, kLanes), last_safe = w.out_features * w.groups - whole;
-    const float middle = w.table ? 0 : 1 << (w.bits - 1);
-    body([&](int64_t row) __attribute__((always_inline)) {
-      const int64_t index = row * w.groups + first;
-      StoredStatistics stored{w.scales + index * kScaleBytes, w.qzeros + index * kZeroBytes, nullptr, whole,
-                              middle};
-      if constexpr (kOffsets == Offsets::kCoded) stored.coefficients = coefficients(w, row, first, count);
-      // Whole vectors would run past the end of the tensor.
-      if (index > last_safe) {
-        stored.scales = padded_copy(stored.scales, count * kScaleBytes, last_scales_);
-        if constexpr (kZeroBytes > 0)
-          stored.zeros = padded_copy(stored.zeros, count * kZeroBytes, last_zeros_);
-      }
-      return [=](int64_t j) { return stored.read<kOffsets, kDType>(j); };
-    });
-  }
-
-  // Scales, and `count + 2 * kLanes` further on, shifts.
-  __attribute__((noinline)) const float* repeat_groups(const Weight& w, int span, int64_t row, int64_t first,
-                                                       int64_t count) {
-    const int64_t spans_per_group = ceil_div(w.group_size, span), first_group = first / spans_per_group;
-    const int64_t groups = (first + count - 1) / spans_per_group - first_group + 1;
-    float *scales = repeated_.reserve(2 * (count + 2 * kLanes)), *shifts = scales + count + 2 * kLanes;
-    visit_groups(w, first_group, groups, [&](auto read_row) {
-      const auto read = read_row(row);
-      SpanVector stored{};
-      for (int64_t g = 0, j = 0; g < groups; ++g) {
-        if (g % kLanes == 0) stored = read(g);
-        const int64_t end = std::min(count, (first_group + g + 1) * spans_per_group - first);
-        // What a store writes beyond `end`, the next group overwrites.
-        for (; j < end + (g + 1 == groups ? kLanes : 0); j += kLanes) {
-          store(scales + j, splat(stored.scale[g % kLanes]));
-          store(shifts + j, splat(stored.shift[g % kLanes]));
-        }
-        j = end;
-      }
-    });
-    return scales;
-  }
-
-  // They are kept for the next row, which mostly shares them.
-  QL_INLINE const float* coefficients(const Weight& w, int64_t row, int64_t first, int64_t count) {
-    const char* source = w.qzeros + 4 * (row / w.shared_rows * w.groups + first) * size_of(w.scale_dtype);
-    if (source != coefficients_source_ || count != coefficients_count_)
-      separate_coefficients(source, w.scale_dtype, count);
-    return coefficients_.data();
-  }
-
-  __attribute__((noinline)) void separate_coefficients(const char* source, DType dtype, int64_t count) {
-    const int64_t stride = round_up(count, kLanes);
-    float* separate = coefficients_.reserve(4 * stride);
-    for (int64_t j = 0; j < count; j += kLanes) {
-      float interleaved[4 * kLanes] = {};
-      read_floats(source + 4 * j * size_of(dtype), dtype, 4 * std::min<int64_t>(kLanes, count - j),
-                  interleaved);
-      U32 parts[4];
-      load_transposed<16>(StridedRows{interleaved, 16}, parts);
-      QL_UNROLL for (int part = 0; part < 4; ++part) store(separate + part * stride + j, parts[part]);
+  __attribute__((noinline)) RowStatistics find_groups(int64_t row, int stream) {
+    const Weight& w = *weight_;
+    RowStatistics found = in_place(row);
+    // Whole vectors would run past the end of the tensor.
+    if (first_group_ + round_up(groups_, kLanes) > (w.out_features - row) * w.groups) {
+      found.scales = padded_copy(found.scales, groups_ * scale_bytes_, copies_[stream].scales);
+      if (zero_bytes_) found.zeros = padded_copy(found.zeros, groups_ * zero_bytes_, copies_[stream].zeros);
     }
-    coefficients_source_ = source;
-    coefficients_count_ = count;
+    if (w.offsets == Offsets::kCoded) {
+      const auto serves = [&](const Copies& c) {
+        return uint64_t(row - c.first_row) < uint64_t(w.shared_rows);
+      };
+      Copies& copies = copies_[serves(copies_[0]) ? 0 : stream];
+      if (!serves(copies)) separate_coefficients(row / w.shared_rows, copies);
+      found.zeros = reinterpret_cast<const char*>(copies.coefficients.data());
+    }
+    return found;
   }
 
-  Buffer<float> repeated_, coefficients_;
-  Buffer<char> last_scales_, last_zeros_;
-  const char* coefficients_source_ = nullptr;
-  int64_t coefficients_count_ = 0;
+  __attribute__((noinline)) RowStatistics repeat_groups(int64_t row, int stream) {
+    const RowStatistics groups = find_groups(row, stream);
+    const int64_t stride = count_ + 2 * kLanes;
+    float *scales = copies_[stream].repeated.reserve(2 * stride), *shifts = scales + stride;
+    SpanVector stored{};
+    for (int64_t g = 0, j = 0; g < groups_; ++g) {
+      if (g % kLanes == 0) stored = stored_.read(groups, g);
+      const int64_t end = std::min(count_, (first_group_ + g + 1) * spans_per_group_ - first_);
+      // What a store writes beyond `end`, the next group overwrites.
+      for (; j < end + (g + 1 == groups_ ? kLanes : 0); j += kLanes) {
+        store(scales + j, splat(stored.scale[g % kLanes]));
+        store(shifts + j, splat(stored.shift[g % kLanes]));
+      }
+      j = end;
+    }
+    return {reinterpret_cast<const char*>(scales), reinterpret_cast<const char*>(shifts)};
+  }
+
+  __attribute__((noinline)) void separate_coefficients(int64_t index, Copies& copies) {
+    const Weight& w = *weight_;
+    const int64_t whole = 4 * round_up(groups_, kLanes), group_bytes = 4 * size_of(w.scale_dtype);
+    const char* source = w.qzeros + (index * w.groups + first_group_) * group_bytes;
+    float* values = copies.coefficients.reserve(whole);
+    read_floats(source, w.scale_dtype, 4 * groups_, values);
+    std::fill(values + 4 * groups_, values + whole, 0.0f);
+    for (int64_t i = 0; i < whole; i += 4 * kLanes) {
+      for (int64_t at = 0; at < kLanes * group_bytes; at += kCacheLine) {
+        prefetch(source, (w.groups + i / 4) * group_bytes + at);
+      }
+      U32 parts[4];
+      load_transposed<16>(StridedRows{values + i, 16}, parts);
+      QL_UNROLL for (int part = 0; part < 4; ++part) store(values + i + part * kLanes, parts[part]);
+    }
+    copies.first_row = index * w.shared_rows;
+  }
+
+  const Weight* weight_ = nullptr;
+  StatisticsForm stored_{};
+  int64_t first_ = 0, count_ = 0, first_group_ = 0, groups_ = 0, spans_per_group_ = 0;
+  int64_t scale_bytes_ = 0, zero_bytes_ = 0;
+  int64_t direct_rows_ = 0;
+  Copies copies_[kStreams];
 };

@@ -58,6 +58,11 @@ QL_INLINE void prefetch(const void* base, int64_t offset_bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset_bytes));
 }
 
+// For data that the first-level cache has no room for yet.
+QL_INLINE void prefetch_far(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
 // Calls `body(std::integral_constant<DType, ...>)`, so that loops inside it are free of the choice.
 template <class Body>
 QL_INLINE void with_dtype(DType dtype, Body body) {

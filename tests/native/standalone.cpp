@@ -5,6 +5,7 @@
 
 #include "cpu/portable.cpp"
 
+std::atomic<bool> ql::cpu::has_spare_adders;
 int ql::cpu::thread_count() { return 1; }
 void ql::cpu::run_on_threads(int, void (*work)(void*), void* context) { work(context); }
 

@@ -6,7 +6,7 @@ import torch
 from quantlinear import ops
 from quantlinear.kernels import cpu, describe
 from quantlinear.weight import from_codes
-from tests.oracle import DTYPES, Recipe, assert_matches, generator, random_input, random_weight
+from tests.oracle import DTYPES, RECIPES, Recipe, assert_matches, generator, random_input, random_weight
 
 
 @pytest.fixture(params=cpu.paths(), autouse=True)
@@ -20,11 +20,73 @@ def test_the_forced_path_runs(path):
     assert describe(weight, torch.bfloat16, 1) == f"{path} row int16"
     assert describe(weight, torch.bfloat16, 64) == f"{path} tile int16"
     assert describe(weight, torch.float32, 64) == f"{path} tile float32"
+    small_groups, _ = random_weight(Recipe(2, 16), 8, 128)
+    assert describe(small_groups, torch.bfloat16, 64) == f"{path} tile int16 folded"
+    assert describe(small_groups, torch.float16, 64) == f"{path} tile int16"
+
+
+@pytest.mark.parametrize("recipe", [*RECIPES, Recipe(3, 128, "offset"), Recipe(8, 8)], ids=str)
+def test_every_kernel_on_hard_inputs(recipe):
+    """The token counts reach each size of the row kernel's passes, the tile kernel's tiles, and folding."""
+    weight, dense = random_weight(recipe, 288, 400, scale_spread=20)
+    normal = random_input(53, 400)
+    outliers = normal * torch.where(torch.arange(400) % 61 == 0, 60.0, 1.0)
+    mixed = torch.stack((normal, outliers, normal.abs(), 0 * normal))[torch.arange(53) % 4, torch.arange(53)]
+    for dtype in DTYPES:
+        for rows in (2, 3, 4, 7, 11, 17, 21, 53):
+            x = mixed[:rows].to(dtype)
+            for y, expected in zip(ops.linear(x, weight), x.double() @ dense.T, strict=True):
+                assert_matches(y, expected)
+
+
+@pytest.mark.parametrize("recipe", [Recipe(8, 64), Recipe(4, 64, "nf4"), Recipe(2, 8, "coded")], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_winograds_identity_changes_no_bit(recipe, dtype):
+    """Inputs at the edge of their integer range would overflow when a weight is added to them."""
+    weight, dense = random_weight(recipe, 256, 328)
+    x = random_input(41, 328)
+    x[:, ::64] = torch.linspace(-128, 128, 41 * 6).view(41, 6)
+    x[:4, ::64] = torch.tensor([[127], [-127], [112], [-112]])
+    x, grad = x.to(dtype), x[:, :256].to(dtype).contiguous()
+    assume, results = torch.ops.quantlinear_cpu.assume_spare_adders, []
+    detected = assume(False)
+    try:
+        for value in (False, True):
+            assume(value)
+            results.append((ops.linear(x, weight), transposed(grad, weight)))
+    finally:
+        assume(detected)
+    assert all(map(torch.equal, *results))
+    assert_matches(results[1][0], x.double() @ dense.T)
+
+
+@pytest.mark.parametrize("bits", [2, 4])
+@pytest.mark.parametrize("inputs", [128, 1024, 8192])
+@pytest.mark.parametrize("kind", ["zero_points", "offsets"])
+def test_folding_repeated_weights_under_constant_inputs(bits, inputs, kind):
+    """Equal weights would round alike, and equal inputs add their errors up."""
+    codes = torch.randint(1, 2**bits, (256, inputs), generator=generator(0))
+    scales = torch.tensor([0.37, 1.0, 0.0113, 0.61]).repeat(256, inputs // 128)
+    middle = torch.full(scales.shape, 2 ** (bits - 1))
+    offsets = {kind: middle if kind == "zero_points" else middle * scales * 1.001}
+    weight = from_codes(codes, scales, bits=bits, group_size=32, **offsets)
+    x = torch.ones(32, inputs, dtype=torch.bfloat16)
+    assert_matches(ops.linear(x, weight), x.double() @ weight.dequantize(torch.float64).T)
+
+
+@pytest.mark.parametrize("ratio", [30, 1000, 1e6])
+def test_folding_large_inputs_that_make_up_for_small_scales(ratio):
+    """A unit set by the largest group would leave nothing of the groups that count."""
+    sizes = torch.where(torch.arange(16) % 2 == 0, 1, 1 / ratio)
+    codes = torch.randint(4, (256, 256), generator=generator(0))
+    weight = from_codes(codes, sizes * (2 + random_input(256, 16).abs()), bits=2, group_size=16)
+    x = (random_input(32, 256) / sizes.repeat_interleave(16)).bfloat16()
+    assert_matches(ops.linear(x, weight), x.double() @ weight.dequantize(torch.float64).T)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("codebook", ["int", "nf4"])
-@pytest.mark.parametrize("rows", [1, 2, 9])
+@pytest.mark.parametrize("rows", [1, 2, 40])
 def test_outliers_that_meet_zero_weights_cost_no_accuracy(dtype, codebook, rows):
     """Rounding x to a step set by the outlier would leave nothing of the inputs that count."""
     codes = torch.randint(16, (256, 256), generator=generator(0))
@@ -47,7 +109,7 @@ def test_integer_sums_do_not_overflow(bits, codebook, dtype):
     zeros = {"zero_points": torch.zeros(256, 1, dtype=torch.int32)} if codebook == "int" else {}
     weight = from_codes(codes, torch.full((256, 1), 2.0**-bits), bits=bits, codebook=codebook, **zeros)
     for value in (127 / 128, 255 / 256, -1.0, 253 / 256):
-        for rows in (1, 3):
+        for rows in (1, 3, 20):
             x = torch.full((rows, 512), value, dtype=dtype)
             assert_matches(ops.linear(x, weight), x.double() @ weight.dequantize(torch.float64).T)
 
@@ -56,7 +118,7 @@ def test_a_table_that_integers_cannot_hold():
     table = torch.cat((torch.tensor([1e4]), random_input(15)))
     codes = torch.randint(1, 16, (256, 128), generator=generator(0))
     weight = from_codes(codes, torch.ones(256, 1), bits=4, codebook="nf4", table=table)
-    for rows in (1, 3):
+    for rows in (1, 3, 20):
         x = random_input(rows, 128, dtype=torch.float16)
         assert_matches(ops.linear(x, weight), x.double() @ table.double()[codes].T)
 

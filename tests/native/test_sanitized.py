@@ -57,8 +57,7 @@ def test_kernels_under_sanitizers(tmp_path):
     includes = [f"-I{folder}" for folder in (CSRC, *cpp_extension.include_paths())]
     objects = [tmp_path / f"{name}.o" for name in sources]
     for target, source in zip(objects, sources.values(), strict=True):
-        # Unrolling and inlining change no access, and would triple the time to compile.
-        plain = "-DQL_INLINE=inline", "-DQL_UNROLL=", "-DTORCH_TARGET_VERSION=0x020B000000000000"
+        plain = "-DQL_PLAIN", "-DTORCH_TARGET_VERSION=0x020B000000000000"
         subprocess.run([COMPILER, *FLAGS, *plain, *includes, "-c", *source, "-o", target], check=True)
     library = tmp_path / "sanitized.so"
     libraries = f"-L{cpp_extension.library_paths()[0]}", "-ltorch_cpu"

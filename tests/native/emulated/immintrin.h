@@ -29,6 +29,13 @@ inline float sum_of_lanes(simde__m512 values) {
   return sum;
 }
 
+inline int largest_of_lanes(simde__m512i values) {
+  typedef int Ints __attribute__((vector_size(64)));
+  int largest = Ints(values)[0];
+  for (int lane = 1; lane < 16; ++lane) largest = Ints(values)[lane] > largest ? Ints(values)[lane] : largest;
+  return largest;
+}
+
 inline __m256i low_shorts(simde__m512i values) {
   typedef int Ints __attribute__((vector_size(64)));
   typedef short Shorts __attribute__((vector_size(32)));
@@ -41,7 +48,9 @@ inline __m256i low_shorts(simde__m512i values) {
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_epi32
 #undef _mm512_cvtps_ph
+#undef _mm512_extractf32x8_ps
 #undef _mm512_reduce_add_ps
+#undef _mm512_reduce_max_epi32
 #define BY_HALVES(Result, Half, op, a) join<Result>(op(half<Half>(a, 0)), op(half<Half>(a, 1)))
 #define _mm512_cvtepi32_epi16 low_shorts
 #define _mm512_cvtepu16_epi32(a) BY_HALVES(simde__m512i, __m128i, _mm256_cvtepu16_epi32, a)
@@ -51,4 +60,6 @@ inline __m256i low_shorts(simde__m512i values) {
 #define _mm512_cvtps_epi32(a) BY_HALVES(simde__m512i, __m256, _mm256_cvtps_epi32, a)
 #define _mm512_cvtps_ph(a, mode) \
   join<__m256i>(_mm256_cvtps_ph(half<__m256>(a, 0), mode), _mm256_cvtps_ph(half<__m256>(a, 1), mode))
+#define _mm512_extractf32x8_ps ::half<__m256>
 #define _mm512_reduce_add_ps sum_of_lanes
+#define _mm512_reduce_max_epi32 largest_of_lanes
