@@ -17,6 +17,7 @@ from quantlinear.ops.registry import LINEAR_SCHEMA, library
 
 _ops = torch.ops.quantlinear
 _BIAS, _A, _B = range(WEIGHT_SLOTS, PROJECTION_SLOTS)
+_CPU_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
 
 
 class _Linear(torch.autograd.Function):
@@ -29,7 +30,7 @@ class _Linear(torch.autograd.Function):
         runs = split(operands, len(formats), PROJECTION_SLOTS)
         trains_lora = any(factor is not None and factor.requires_grad for run in runs for factor in run[_A:])
         ctx.save_for_backward(x if trains_lora else None, *operands)
-        ctx.formats, ctx.lora_scales = formats, lora_scales
+        ctx.formats, ctx.lora_scales, ctx.cpu_bfloat16 = formats, lora_scales, _autocasts_natively(x)
         if defer:  # a result with the right shape and no memory, for `_Deferred` to replace
             return (x.new_empty_strided((*x.shape[:-1], len(operands[0])), (0,) * x.dim()),)
         return tuple(_ops.linear_forward.default(x, operands, formats, lora_scales, Activation.NONE))
@@ -52,7 +53,7 @@ class _Linear(torch.autograd.Function):
         if adapted := [index for index, run in enumerate(runs) if run[_A] is not None]:
             loras = [_Lora(rows[i], runs[i][_A], runs[i][_B], ctx.lora_scales[i]) for i in adapted]
             with torch._C._DisableAutocast():
-                grad_x, grad_factors = _lora_backward(x, grad_x, loras)
+                grad_x, grad_factors = _lora_backward(x, grad_x, loras, ctx.cpu_bfloat16)
             for index, pair in zip(adapted, grad_factors, strict=False):
                 grad_operands[index * PROJECTION_SLOTS + _A : (index + 1) * PROJECTION_SLOTS] = pair
         return grad_x, None, None, None, *grad_operands
@@ -82,7 +83,7 @@ class _Lora(NamedTuple):
 
 
 def _lora_backward(
-    x: Tensor | None, grad_x: Tensor | None, loras: Sequence[_Lora]
+    x: Tensor | None, grad_x: Tensor | None, loras: Sequence[_Lora], cpu_bfloat16: bool
 ) -> tuple[Tensor | None, list[tuple[Tensor, Tensor]]]:
     """dX with the adapters' share added and, if x was kept, the gradient of each A and B.
 
@@ -90,19 +91,22 @@ def _lora_backward(
     """
     dtype = loras[0].grad.dtype
     factors = [factor for lora in loras for factor in (lora.a, lora.b)]
-    # A product with a float32 result has no derivative of its own, and CPUs are quickest in float32.
-    if torch.is_grad_enabled() or not _has_tensor_cores(factors[0]) or any(f.dtype != dtype for f in factors):
+    # A product with a float32 result has no derivative of its own, and CPUs have none: there the sums are
+    # float32 and the results are rounded, as PEFT's are under autocast.
+    multiply = torch.mm if cpu_bfloat16 else product
+    on_tensor_cores = _has_tensor_cores(factors[0]) and all(factor.dtype == dtype for factor in factors)
+    if not cpu_bfloat16 and (torch.is_grad_enabled() or not on_tensor_cores):
         dtype = torch.float32
     ranks = [len(lora.a) for lora in loras]
     stacked = _joined([lora.a.to(dtype) for lora in loras], 0)
     inputs = None if x is None else x.reshape(-1, x.shape[-1]).to(dtype)
-    hidden = None if inputs is None else product(inputs, stacked.T).to(dtype).split(ranks, 1)
+    hidden = None if inputs is None else multiply(inputs, stacked.T).to(dtype).split(ranks, 1)
     grads_hidden, grads_b = [], []
     for index, (grad, _, b, scale) in enumerate(loras):
         grad = grad.to(dtype)
-        grads_hidden.append(product(grad, b.to(dtype)) * scale)
+        grads_hidden.append(multiply(grad, b.to(dtype)) * scale)
         if hidden is not None:
-            grads_b.append(product(grad.T, hidden[index]) * scale)
+            grads_b.append(multiply(grad.T, hidden[index]) * scale)
     grad_hidden = _joined(grads_hidden, 1).to(dtype)
     if grad_x is not None:
         total = grad_x.reshape(-1, grad_x.shape[-1]).to(dtype).addmm_(grad_hidden, stacked)
@@ -110,11 +114,16 @@ def _lora_backward(
     if inputs is None:
         return grad_x, []
     # Autograd rounds these to the factors' dtypes.
-    return grad_x, list(zip(product(grad_hidden.T, inputs).split(ranks), grads_b, strict=True))
+    return grad_x, list(zip(multiply(grad_hidden.T, inputs).split(ranks), grads_b, strict=True))
 
 
 def _joined(parts: list[Tensor], axis: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
+
+
+def _autocasts_natively(x: Tensor) -> bool:
+    """Whether autocast has asked for bfloat16 on a CPU that multiplies it faster than float32."""
+    return _CPU_HAS_BFLOAT16 and x.is_cpu and x.dtype == torch.bfloat16 and torch.is_autocast_enabled("cpu")
 
 
 def _has_tensor_cores(tensor: Tensor) -> bool:
