@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from glob import escape
 from typing import Any
 
+from quantlinear.config import QuantConfig
 from quantlinear.hf.source import Source, open_source
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -31,6 +32,15 @@ def base_source(source: Source, hub_options: Mapping[str, Any]) -> Source:
         )
     options = {key: value for key, value in hub_options.items() if key not in ("revision", "subfolder")}
     return open_source(name, revision=adapter.get("revision"), **options)
+
+
+def trained_quantization(source: Source) -> QuantConfig | None:
+    """How the float base of the source's adapters was quantized as it loaded, if it was."""
+    settings = (source.read(ADAPTER_LIST) or {}).get("quantize")
+    try:
+        return None if settings is None else QuantConfig(**settings)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f'{source.folder.path / ADAPTER_LIST} has an unusable "quantize": {error}') from None
 
 
 def with_adapters(model: Any, source: Source) -> Any:

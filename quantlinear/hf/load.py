@@ -12,7 +12,7 @@ from quantlinear.config import QuantConfig
 from quantlinear.formats.files import StoredTensor
 from quantlinear.formats.reading import read_checkpoint
 from quantlinear.formats.settings import NATIVE, SECTIONS, read_settings
-from quantlinear.hf.adapters import HAS_ADAPTERS, base_source, with_adapters
+from quantlinear.hf.adapters import HAS_ADAPTERS, base_source, trained_quantization, with_adapters
 from quantlinear.hf.config import check_version, planned
 from quantlinear.hf.source import (
     HUB_OPTIONS,
@@ -58,6 +58,8 @@ def load(
             f"{source.name} is quantized already, and quantizing it again would lose accuracy: "
             "load it as it is, or start from the float model"
         )
+    if not quantize and not checkpoint.layers and source is not named:
+        quantize = trained_quantization(named)
     _check_depth(content, len(checkpoint.tensors))
 
     dtype = kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None) or "auto"

@@ -32,6 +32,7 @@ class QuantLinearQuantizer(HfQuantizer):
         if isinstance(quantization_config, QuantConfig):
             quantization_config = QuantLinearConfig(**quantization_config.to_dict())
         super().__init__(quantization_config, **kwargs)
+        self.quantized_on_load = not self.pre_quantized  # so that loading it again gives the same codes
         # State of a load in progress.
         self._audit: Audit | None = None
         self._operation: QuantizeOnLoad | None = None

@@ -18,7 +18,7 @@ from quantlinear.formats.files import read_json
 from quantlinear.formats.writing import write_json
 from quantlinear.lora.data import collate, windows
 from quantlinear.lora.prepare import prepare_for_training
-from quantlinear.lora.saving import save_adapters
+from quantlinear.lora.saving import list_adapters, save_adapters
 from quantlinear.lora.settings import RUN_FILE, Settings
 
 
@@ -96,6 +96,7 @@ def finetune(
         trainer = Trainer(adapted, arguments, collate, examples, callbacks=callbacks)  # type: ignore[arg-type]
         trainer.train(resume_from_checkpoint=checkpoint)
     save_adapters(adapted, folder)
+    list_adapters(adapted, folder, with_base=False)
     print(f"the adapter is in {folder}", file=sys.stderr)
 
 

@@ -109,6 +109,10 @@ def list_adapters(model: Any, folder: Path, with_base: bool, names: list[str] | 
     if model.base_model.active_adapters and not active:  # or the folder would load as its base alone
         active = names[:1]
     marked = with_base or bool(config.get(HAS_ADAPTERS))
-    write_json(folder / ADAPTER_LIST, {"adapters": names, "active": active, "marked": marked})
+    listed = {"adapters": names, "active": active, "marked": marked}
+    quantizer = getattr(model, "hf_quantizer", None)
+    if getattr(quantizer, "quantized_on_load", False) and not marked:
+        listed["quantize"] = model.hf_quantizer.quantization_config.settings
+    write_json(folder / ADAPTER_LIST, listed)
     if with_base:
         write_json(path, {**config, HAS_ADAPTERS: True})

@@ -61,7 +61,7 @@ def test_it_learns_and_writes_a_plain_adapter(finetune, tmp_path):
     tensors = adapter_in(tmp_path / "out")
     assert len(tensors) == 28 and "base_model.model.model.layers.0.self_attn.k_proj.lora_B.weight" in tensors
     dense = peft.PeftModel.from_pretrained(dense_twin(quantized()), tmp_path / "out")
-    assert_close(logits(ql.load(tmp_path / "out", ql.QuantConfig(4, 32))), logits(dense))
+    assert_close(logits(ql.load(tmp_path / "out")), logits(dense))
     batch = collate(read_documents(tmp_path / "data.jsonl", tiny_tokenizer(TEMPLATE)))
     assert dense(**batch).loss < 0.85 * quantized()(**batch).loss
 

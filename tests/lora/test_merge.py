@@ -105,7 +105,7 @@ def test_an_adapter_alone_finds_its_base_and_overwrites_no_model(tmp_path):
     model = tuned(model=ql.load(tmp_path / "float", NF4))
     model.save_pretrained(tmp_path / "adapter", base=False)
     assert not (tmp_path / "adapter/config.json").exists()
-    assert torch.equal(logits(ql.load(tmp_path / "adapter", NF4)), logits(model))
+    assert torch.equal(logits(ql.load(tmp_path / "adapter")), logits(model))
     with pytest.warns(UserWarning, match="holds another model"):
         model.save_pretrained(tmp_path / "float")
     assert torch.equal(logits(ql.load(tmp_path / "float", NF4)), logits(model))
