@@ -13,6 +13,7 @@ from vllm.transformers_utils.repo_utils import file_or_path_exists
 
 from quantlinear.formats.files import SAFETENSORS_DTYPES
 from quantlinear.formats.settings import NATIVE
+from quantlinear.hf.adapters import ADAPTER_LIST
 from quantlinear.vllm.linear import PackedLinearMethod
 from quantlinear.weight import FLOAT_DTYPES
 
@@ -54,7 +55,7 @@ class QuantLinearConfig(QuantizationConfig):
                 f"quantlinear serves {', '.join(MODEL_TYPES)} in vLLM, "
                 f"and {model_name} is {hf_config.model_type}"
             )
-        if file_or_path_exists(model_name, "quantlinear_adapters_config.json", revision):
+        if file_or_path_exists(model_name, ADAPTER_LIST, revision):
             raise ValueError(
                 f"{model_name} holds adapters beside its base, which vLLM would not apply: save the base and "
                 "the adapter to separate folders, and pass the adapter with --lora-modules"

@@ -39,8 +39,6 @@ class PackedLinearMethod(LinearMethodBase):
 
     def create_weights(self, layer: Any, *sizes: Any, **options: Any) -> None:
         """Empty stand-ins, through which vLLM's loader hands over the checkpoint's tensors."""
-        if layer.tp_size > 1:
-            raise ValueError("quantlinear has not been checked on several of vLLM's ranks: use one rank")
         self.engine_settings = get_current_vllm_config().additional_config
         self.device = torch.empty(0).device
         for parts in self.sources.values():
@@ -112,8 +110,8 @@ class PackedLinearMethod(LinearMethodBase):
         self.formats = [weight.format.code for weight in packed]
         self.operands = [weight.operands for weight in packed]
         self.floats = [(index, piece) for index, piece in enumerate(pieces) if isinstance(piece, Tensor)]
-        # vLLM's LoRA finds the device through `qweight`, unless there is a `weight`.
-        layer._parameters.pop("weight", None)
+        # vLLM's LoRA reads the device and the dtype from this.
+        layer.weight = nn.Parameter(torch.empty(0, dtype=layer.params_dtype, device=self.device), False)
         # A compiled graph is specialised to the formats, so they belong in the key of vLLM's cache.
         formats = [str(getattr(piece, "format", None)) for piece in pieces], self.formats
         self.engine_settings.setdefault("quantlinear", {})[layer.prefix] = formats

@@ -17,9 +17,11 @@ from tests.oracle import RECIPES, Recipe, random_weight
 
 os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_NO_USAGE_STATS="1")
 os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # one engine after another, in this process
+os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # or each rank asks for a NUMA node of its own
 
 import vllm
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.lora.request import LoRARequest
 
 SIZES = {"hidden_size": 128, "intermediate_size": 320, "head_dim": 32, "eos_token_id": None}
 PROMPTS = [IDS[0, :3].tolist(), IDS[1].tolist()]
@@ -43,23 +45,28 @@ def mixture():
 
 @pytest.fixture
 def serve(tmp_path):
+    engines = []
+
     def serve(model, **options):
         if model is not None:
             model.save_pretrained(tmp_path)
         limits = {"max_model_len": 64, "max_num_seqs": 2, "kv_cache_memory_bytes": 1 << 24}
         defaults = {"enforce_eager": True, "skip_tokenizer_init": True, "gpu_memory_utilization": 0.1}
-        return vllm.LLM(str(tmp_path), dtype="float32", **limits | defaults | options)
+        engines.append(vllm.LLM(str(tmp_path), dtype="float32", **limits | defaults | options))
+        return engines[-1]
 
     yield serve
+    for engine in engines:
+        engine.llm_engine.engine_core.shutdown()
     cleanup_dist_env_and_memory()
 
 
 @torch.no_grad()
-def assert_same_tokens(engine, model):
+def assert_same_tokens(engine, model, **options):
     sampling = vllm.SamplingParams(
         temperature=0, max_tokens=12, logprobs=0, detokenize=False, ignore_eos=True
     )
-    results = engine.generate([{"prompt_token_ids": ids} for ids in PROMPTS], sampling)
+    results = engine.generate([{"prompt_token_ids": ids} for ids in PROMPTS], sampling, **options)
     for ids, result in zip(PROMPTS, results, strict=True):
         tokens = model.generate(input_ids=torch.tensor([ids]), max_new_tokens=12, do_sample=False)
         output = result.outputs[0]
@@ -95,6 +102,34 @@ def test_greedy_tokens(serve, model_type, recipe):
 def test_a_mixture_of_formats(serve, options):
     model = mixture()
     assert_same_tokens(serve(model, **options), model)
+
+
+def with_one_key_value_head():
+    """Both ranks hold it. Phi-3 stores q/k/v and gate/up as one layer each, which a rank takes parts of."""
+    recipes = [Recipe(2, 16, "coded"), Recipe(4, 32, act_order=True), Recipe(4, 64, "nf4")]
+    return model_of(recipes, "phi3", num_key_value_heads=1, attn_implementation="eager")
+
+
+@pytest.mark.parametrize(
+    ("build", "eager"), [(mixture, True), (with_one_key_value_head, True), (mixture, False)]
+)
+def test_two_ranks(serve, build, eager):
+    model = build()
+    layers = packed_layers(model).items()
+    # Each kind of these is divided in its own way. Half of the hidden units is no whole number of groups.
+    assert {m.format.permuted for name, m in layers if name.endswith(("o_proj", "down_proj"))} == {
+        False,
+        True,
+    }
+    assert_same_tokens(serve(model, tensor_parallel_size=2, enforce_eager=eager), model)
+
+
+def test_vllms_own_lora(serve, tmp_path):
+    model = mixture()
+    engine = serve(model, enable_lora=True, max_lora_rank=8)
+    model = adapted(model, r=8)
+    model.save_pretrained(tmp_path / "adapter")
+    assert_same_tokens(engine, model, lora_request=LoRARequest("adapter", 1, str(tmp_path / "adapter")))
 
 
 def test_refusals(serve, tmp_path):
