@@ -101,7 +101,7 @@ def _decoding_step(model: torch.nn.Module, slots: int) -> Callable[[], object]:
     """Feeds its own greedy token back in. Attention reads all `slots`, however few are filled."""
     cache = transformers.StaticCache(config=model.config, max_cache_len=slots + 128)
     token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
-    keyword = cache_keyword(model.get_base_model() if hasattr(model, "get_base_model") else model)
+    keyword = cache_keyword(model)
     model(token, **{keyword: cache})
 
     @torch.compile(fullgraph=True)

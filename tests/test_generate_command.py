@@ -54,6 +54,13 @@ def test_sampling_follows_the_seed(generate):
     )
 
 
+def test_compiling_gives_the_same_answer_and_is_timed_apart(generate, monkeypatch):
+    monkeypatch.setattr("quantlinear.hf.compiling._inductor", lambda graph, inputs: graph)
+    compiled, eager = (generate("--bits", "4", "--device", "cpu", *more) for more in (["--compile"], []))
+    assert compiled.out == eager.out
+    assert "compiling took" in compiled.err and "compiling" not in eager.err
+
+
 def test_generation_ends_with_the_context(generate):
     assert "over 2 tokens" in generate("--raw", "--prompt", "x" * 126).err
 

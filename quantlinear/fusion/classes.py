@@ -36,7 +36,7 @@ def has_global_hooks() -> bool:
 
 
 def set_fused(module: nn.Module, plan: Plan | None, fused: bool) -> None:
-    """Record the plan, and give the module the fused class or its own."""
+    """Record the plan, which `explain` reads even if nothing is fused, and set the module's class."""
     for key, value in (("_fusion_plan", plan), ("_fusion_memos", Memos() if fused else None)):
         if value is None:
             vars(module).pop(key, None)

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from quantlinear.fusion.bypass import bypass, project
-from quantlinear.fusion.routes import has_own_forward, innermost, is_lora
+from quantlinear.fusion.routes import FOREIGN, has_own_forward, innermost, is_lora
 from quantlinear.layer import QuantLinear
 from quantlinear.ops.functional import call
 
 
-def version(x: Tensor) -> int | None:
+def _version(x: Tensor) -> int | None:
     """The count of in-place changes to x, where torch keeps one."""
     return None if torch.compiler.is_compiling() or x.is_inference() else x._version
 
@@ -21,7 +21,7 @@ def why_not_handed(module: nn.Module) -> str | None:
     """Why the packed product of a module that must be called cannot be computed ahead of that call."""
     layer = innermost(module)
     if type(layer) is not QuantLinear or not (module is layer or is_lora(module)):
-        return "is neither a QuantLinear nor a LoRA around one"
+        return FOREIGN
     if module is not layer and module.base_layer is not layer:
         return "has several PEFT wrappers"
     if type(layer.qweight) is not nn.Parameter or layer.qweight.is_meta:
@@ -60,7 +60,7 @@ class Group:
         return x is self.input and (self.version is None or x._version == self.version)
 
     def _launch(self, x: Tensor) -> None:
-        self.input, self.version = x, version(x)
+        self.input, self.version = x, _version(x)
         results = bypass(self.parent, self.names, x)
         # Other code runs between members that are called, so a change to x must be detectable.
         self.handed = results is None and self.version is not None

@@ -18,6 +18,7 @@ Route = tuple[tuple[Tensor | None, ...], int, float]
 Factors = tuple[Tensor, Tensor, float, Tensor | None]
 
 HOOKED = "has a hook or a replaced forward"
+FOREIGN = "is neither a QuantLinear nor a LoRA around one"
 
 
 def is_lora(module: nn.Module) -> bool:
@@ -54,7 +55,7 @@ def route(module: Any) -> Route | str:
     if type(module) is QuantLinear:
         return HOOKED if intercepted(module) else ((*module.operands(), None, None), module.format_code, 1.0)
     if not is_lora(module):
-        return "is neither a QuantLinear nor a LoRA around one"
+        return FOREIGN
     return HOOKED if intercepted(module) else route_lora(module)
 
 

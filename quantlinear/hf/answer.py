@@ -2,12 +2,14 @@
 
 import time
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, TextStreamer
 
+from quantlinear.hf.compiling import will_compile
 from quantlinear.hf.generate import generate
 from quantlinear.model.explain import explain
 
@@ -50,20 +52,20 @@ class Sampling:
 @dataclass(frozen=True)
 class Statistics:
     prompt_tokens: int
-    new_tokens: int
-    first_token_seconds: float
-    later_seconds: float
+    token_seconds: tuple[float, ...]  # the wait for each new token
+    compiled: bool
     weight_bytes: int
     kernels: tuple[str, ...]
     device: str
 
     def __str__(self) -> str:
-        # The first token waits for the prompt, so the rate is that of the others, if there are any.
-        later = self.new_tokens - 1
-        rate = later / self.later_seconds if later else 1 / self.first_token_seconds
+        # The first token waits for the prompt and the second for the compiler, so the rate is the others'.
+        first, *later = self.token_seconds
+        compiling = f"; compiling took {later.pop(0):.1f} s" if self.compiled and later else ""
+        rate = len(later) / sum(later) if later else 1 / first
         return (
-            f"speed:   {rate:.1f} tokens/s over {self.new_tokens} tokens; the first took "
-            f"{self.first_token_seconds:.2f} s after a prompt of {self.prompt_tokens}\n"
+            f"speed:   {rate:.1f} tokens/s over {len(self.token_seconds)} tokens; the first took "
+            f"{first:.2f} s after a prompt of {self.prompt_tokens}{compiling}\n"
             f"memory:  {self.weight_bytes / 2**20:,.1f} MiB of weights on {self.device}\n"
             f"kernel:  {', '.join(self.kernels) or 'torch (no layer is quantized)'}"
         )
@@ -90,7 +92,7 @@ def stream_answer(
     """Print the continuation of `ids` to stdout as it is generated. See `generate` for `compile`."""
     if not model.can_generate():
         raise ValueError(f"{type(model).__name__} does not generate text")
-    arguments = sampling.arguments()
+    arguments = sampling.arguments() | {"num_beams": 1}  # beams cannot be streamed
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if context:
         if ids.shape[1] >= context:
@@ -106,14 +108,12 @@ def stream_answer(
         torch.manual_seed(sampling.seed)
     ids = ids.to(model.device)
     streamer = _TimedStreamer(tokenizer)
-    generate(model, ids, torch.ones_like(ids), compile=compile, streamer=streamer, num_beams=1, **arguments)
-    start, first, *_ = times = streamer.times
+    compile = will_compile(model, arguments, compile)
+    generate(model, ids, torch.ones_like(ids), compile=compile, streamer=streamer, **arguments)
+    seconds = tuple(later - earlier for earlier, later in pairwise(streamer.times))
     explanation = explain(model)
     kernels = tuple(dict.fromkeys(layer.kernel for layer in explanation.layers if layer.packed))
-    timing = first - start, times[-1] - first
-    return Statistics(
-        ids.shape[1], len(times) - 1, *timing, explanation.weight_bytes, kernels, str(model.device)
-    )
+    return Statistics(ids.shape[1], seconds, compile, explanation.weight_bytes, kernels, str(model.device))
 
 
 class _TimedStreamer(TextStreamer):

@@ -18,7 +18,7 @@ from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 NAME = "quantlinear_sdpa"
 _BLOCK_QUERIES = 64
-_LONGEST_BLOCKED_PROMPT = 2048
+_LONGEST_BLOCKED_PROMPT = 768  # from about here, the kernel's own skipping does as well
 # With any of these, the result is more than softmax(q k + mask) v.
 _OTHER_TERMS = ("dropout", "softcap", "position_bias", "output_attentions")
 
@@ -69,7 +69,7 @@ def attend(
     queries, scale = query.shape[2], options.get("scaling")
     if query.is_cpu and not any(_is_set(options.get(name)) for name in _OTHER_TERMS):
         if queries == 1 and (attention_mask is None or attention_mask.shape[1] == 1):
-            return _by_key_head(query, key, value, attention_mask, scale), None
+            return _by_key_head(query, key, value, attention_mask, scale).contiguous(), None
         is_causal = options.get("is_causal")
         is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         if is_causal and attention_mask is None and 2 * _BLOCK_QUERIES < queries <= _LONGEST_BLOCKED_PROMPT:
@@ -87,6 +87,9 @@ def _by_key_head(
     """The heads that share their keys, as further queries of one head."""
     batch, heads, queries, features = query.shape
     stacked = query.reshape(batch, key.shape[1], -1, features)
+    if stacked.shape[2] == 1 and query.element_size() == 2:  # a lone 16-bit query takes twice as long as two
+        result = scaled_dot_product_attention(stacked.expand(-1, -1, 2, -1), key, value, mask, scale=scale)
+        return result[:, :, :1].transpose(1, 2)
     result = scaled_dot_product_attention(stacked, key, value, mask, scale=scale)
     return result.reshape(batch, heads, queries, -1).transpose(1, 2)
 
@@ -95,12 +98,10 @@ def _by_blocks(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -
     """Causal attention in which each block of queries meets only the keys up to its own."""
     total, group = query.shape[2], query.shape[1] // key.shape[1]
     last_mask = query.new_full((_BLOCK_QUERIES, total), -torch.inf).triu_(total - _BLOCK_QUERIES + 1)
-    results, stop = [], 0
+    results = []
     # The first block is the short one, so that every block's mask is a corner of the last one's.
-    for block in query.tensor_split(
-        list(range(total % _BLOCK_QUERIES or _BLOCK_QUERIES, total, _BLOCK_QUERIES)), 2
-    ):
-        stop += block.shape[2]
+    for stop in reversed(range(total, 0, -_BLOCK_QUERIES)):
+        block = query[:, :, max(stop - _BLOCK_QUERIES, 0) : stop]
         mask = last_mask[-block.shape[2] :, -stop:].repeat(group, 1)
         results.append(_by_key_head(block, key[:, :, :stop], value[:, :, :stop], mask, scale))
-    return torch.cat(results, 1)
+    return torch.cat(results, 1).contiguous()

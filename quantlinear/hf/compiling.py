@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -31,30 +32,37 @@ _CPU_OPTIONS: dict[str, Any] = {
 }
 # Known to change with each token. Left to find that out, dynamo would compile twice.
 _GROWING_INPUTS = r".*\.progress\.tokens$,.*\['attention_mask'\]"
-# Options with which the caller has chosen a cache, or a way to decode that is not one token at a time.
-_OWN_WAY = ("cache", "past_key_values", "assistant_model", "custom_generate", "inputs_embeds")
+# These branch on the position's value, which one graph cannot.
+_STRETCHED_ROPES = frozenset({"dynamic", "longrope"})
+# With these, the caller has chosen a cache, a graph, or a way to decode that is not one token at a time.
+_RIVAL_OPTIONS = (
+    *("cache", "past_key_values", "cache_implementation", "compile_config", "disable_compile"),
+    *("assistant_model", "custom_generate", "inputs_embeds"),
+)
+
+
+def will_compile(model: Any, options: Mapping[str, Any], compile: bool | None) -> bool:
+    """Settles `compile=None` for these options of `generate`, and refuses a True that cannot be met."""
+    model = without_peft(model)
+    pays = options["max_new_tokens"] >= COMPILE_FROM_TOKENS.get(model.device.type, math.inf)
+    if not (pays if compile is None else compile):
+        return False
+    obstacle = _model_obstacle(model) or _options_obstacle(model, options)
+    if compile and obstacle:
+        raise ValueError(f"cannot compile: {obstacle}")
+    return not obstacle
 
 
 @contextmanager
-def compiled_decoding(
-    model: Any, prompt_tokens: int, options: Mapping[str, Any], compile: bool | None
-) -> Iterator[dict[str, Any]]:
-    """What to add to the `options` of a `model.generate` inside this context: nothing for an eager run."""
-    new_tokens, device = options["max_new_tokens"], model.device.type
-    pays = device in COMPILE_FROM_TOKENS and new_tokens >= COMPILE_FROM_TOKENS[device]
-    wanted = pays if compile is None else compile
-    obstacle = wanted and (_model_obstacle(model) or _options_obstacle(model, options))
-    if compile and obstacle:
-        raise ValueError(f"cannot compile: {obstacle}")
-    if obstacle or not wanted:
-        yield {}
-        return
+def compiled_decoding(model: Any, tokens: int) -> Iterator[dict[str, Any]]:
+    """The options with which `model.generate`, inside this context, compiles a run of `tokens` in all."""
+    model = without_peft(model)
     try:
         # Each adapter, dtype and model has a graph, and running out of them would be an error.
         with torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit):
-            if device == "cpu":
+            if model.device.type == "cpu":
                 with torch.compiler.config.patch(dynamic_sources=_GROWING_INPUTS):  # type: ignore[attr-defined]
-                    yield _cpu_arguments(model, prompt_tokens + new_tokens)
+                    yield _cpu_arguments(model, tokens)
             else:
                 yield {"cache_implementation": "static", "compile_config": _config(mode="reduce-overhead")}
     finally:
@@ -64,8 +72,15 @@ def compiled_decoding(
             vars(model).pop(name, None)
 
 
+def without_peft(model: Any) -> Any:
+    """The transformers model whose loop runs. Its layers keep their adapters."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 def cache_keyword(model: Any) -> str:
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    """transformers has renamed it within the versions that we support."""
+    parameters = inspect.signature(without_peft(model).forward).parameters
+    return "cache" if "cache" in parameters else "past_key_values"
 
 
 def _cpu_arguments(model: Any, tokens: int) -> dict[str, Any]:
@@ -101,15 +116,14 @@ def _model_obstacle(model: Any) -> str | None:
         return "the model is spread over several devices or offloaded"
     if not getattr(model, "_can_compile_fullgraph", False):
         return f"transformers cannot compile a {model.config.model_type} model as one graph"
-    if (
-        "'dynamic'" in (rope := str(getattr(model.config.get_text_config(), "rope_parameters", "")))
-        or "'longrope'" in rope
-    ):
+    if not _STRETCHED_ROPES.isdisjoint(_rope_types(model.config.get_text_config())):
         return "the model's rotary embedding changes with the length"
     if model.device.type != "cpu":
         return None
     if model.config.is_encoder_decoder or not can_hold(model.config):
         return f"a {model.config.model_type} model keeps more than a decoder's keys and values"
+    if not model.is_backend_compatible():  # such models size their own masks by a static cache's capacity
+        return f"a {model.config.model_type} model does not use transformers' attention interface"
     from torch._inductor import cpp_builder, exc
 
     try:
@@ -119,9 +133,15 @@ def _model_obstacle(model: Any) -> str | None:
     return None
 
 
+def _rope_types(config: Any) -> list[str | None]:
+    """A config has one set of parameters, or one for each kind of layer."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return [part.get("rope_type") for part in (rope, *rope.values()) if isinstance(part, dict)]
+
+
 def _options_obstacle(model: Any, options: Mapping[str, Any]) -> str | None:
-    for name in (*_OWN_WAY, "cache_implementation", "compile_config"):
-        if options.get(name) is not None:
+    for name in _RIVAL_OPTIONS:
+        if options.get(name) is not None and options[name] is not False:
             return f"{name} is given"
     config = copy.copy(model.generation_config)
     given = options.get("generation_config")

@@ -1,12 +1,13 @@
 """`quantlinear.generate`: transformers' own loop, with less time spent around the linear layers."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from quantlinear.hf.attention import cpu_attention
-from quantlinear.hf.compiling import compiled_decoding
+from quantlinear.hf.compiling import compiled_decoding, will_compile
 
 
 def generate(
@@ -32,12 +33,10 @@ def generate(
     if max_new_tokens < 1:
         raise ValueError(f"max_new_tokens must be 1 or more, got {max_new_tokens}")
     options["max_new_tokens"] = max_new_tokens
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    with (
-        cpu_attention(base),
-        compiled_decoding(base, input_ids.shape[1], options, compile) as added,
-        torch.inference_mode(),
-    ):
+    decoding: AbstractContextManager[dict[str, Any]] = nullcontext({})
+    if will_compile(model, options, compile):
+        decoding = compiled_decoding(model, input_ids.shape[1] + max_new_tokens)
+    with cpu_attention(model), decoding as added, torch.inference_mode():
         result = model.generate(input_ids=input_ids, attention_mask=attention_mask, **options | added)
     # Autograd refuses tensors that were made in inference mode, and these tokens may be trained on.
     if isinstance(result, Tensor):

@@ -20,7 +20,6 @@ __all__ = [
     "describe",
     "forced",
     "replay",
-    "warn_fallback",
 ]
 
 _forced: Backend | None = None

@@ -55,17 +55,20 @@ def graphs(monkeypatch):
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 70), (129, 129), (192, 192), (150, 200), (5, 5)])
 @pytest.mark.parametrize(("heads", "key_heads"), [(6, 2), (2, 2), (3, 1)])
-def test_attention_is_causal_attention(queries, keys, heads, key_heads):
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-5), (torch.bfloat16, 6e-3)])
+def test_attention_is_that_of_torch(queries, keys, heads, key_heads, dtype, bound):
     torch.manual_seed(0)
-    query = torch.randn(2, queries, heads, 16).transpose(1, 2)
-    key, value = torch.randn(2, 2, key_heads, keys, 16)
+    query = torch.randn(2, queries, heads, 16, dtype=dtype).transpose(1, 2)
+    key, value = torch.randn(2, 2, key_heads, keys, 16, dtype=dtype)
     module = torch.nn.Module()
     module.num_key_value_groups = heads // key_heads
-    masks = [None, torch.rand(2, 1, queries, keys) < 0.7, torch.randn(2, heads, queries, keys)]
+    masks = [None, torch.rand(2, 1, queries, keys) < 0.7, torch.randn(2, heads, queries, keys, dtype=dtype)]
     for mask in masks:
         options = {"scale": 0.3, "is_causal": mask is None and queries > 1, "enable_gqa": True}
         expected = F.scaled_dot_product_attention(query, key, value, mask, **options).transpose(1, 2)
-        assert_close(attention.attend(module, query, key, value, mask, scaling=0.3)[0], expected)
+        result, _ = attention.attend(module, query, key, value, mask, scaling=0.3)
+        assert_close(result, expected, bound)
+        assert result.is_contiguous()
 
 
 @pytest.mark.parametrize("model_type", MODELS)
@@ -176,6 +179,10 @@ def test_a_model_that_cannot_be_one_graph_is_refused():
     stretched = quantized(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
     offloaded = quantized()
     offloaded.lm_head.to("meta")
-    for model, message in ((stretched, "rotary embedding"), (offloaded, "several devices or offloaded")):
+    for model, message in (
+        (stretched, "rotary embedding"),
+        (offloaded, "several devices or offloaded"),
+        (quantized("bloom"), "attention interface"),
+    ):
         with pytest.raises(ValueError, match=message):
             ql.generate(model, IDS, max_new_tokens=2, compile=True)
