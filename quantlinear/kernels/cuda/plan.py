@@ -152,7 +152,7 @@ def _ranked(gpu: Gpu, call: Call, run: tuple[WeightFormat, ...]) -> list[Config]
 
 
 def _lay_out(gpu: Gpu, call: Call, run: tuple[WeightFormat, ...], config: Config) -> Launch | None:
-    """The launch, or None if it does not fit. The sizes are those of `MatmulWarp` in csrc/cuda/matmul.cu."""
+    """The launch, or None if it does not fit. The sizes are those of `MatmulWarp` in csrc/cuda/warp.cuh."""
     tiles, row_warps, k_warps, stages, splits, gathers, overlaps = config
     warps = row_warps * k_warps
     if not 0 < warps <= (16 if tiles <= 2 else 8) or warps & warps - 1 or min(k_warps, splits) < 1:
