@@ -78,8 +78,8 @@ def test_a_failure_to_compile_names_its_cause(compiles):
         compiler.binary(KERNEL, 999)
 
 
-def test_a_gpu_newer_than_nvrtc_gets_the_nearest_earlier_minor_version(compiles, monkeypatch):
+def test_a_gpu_newer_than_nvrtc_gets_the_code_of_its_major_version(compiles, monkeypatch):
     assert compiler.architecture(99) == 90 and compiler.binary(KERNEL, 99).image
     monkeypatch.setattr(compiler, "supported_architectures", lambda: (80, 86, 89, 90, 100, 101, 120))
-    expected = {80: 80, 88: 86, 89: 89, 100: 100, 103: 101, 110: 110, 121: 120}
+    expected = {80: 80, 88: 80, 89: 89, 100: 100, 103: 100, 110: 110, 121: 120}
     assert {capability: compiler.architecture(capability) for capability in expected} == expected

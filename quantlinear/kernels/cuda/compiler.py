@@ -100,12 +100,13 @@ def supported_architectures() -> tuple[int, ...]:
 
 
 def architecture(capability: int) -> int:
-    """What to compile for. A GPU may be newer than NVRTC, and runs code for earlier minor versions.
+    """What to compile for. A GPU that is newer than NVRTC runs the code of its major version's first.
 
-    Where there is none, NVRTC gets the GPU's own, and refuses it by name.
+    A later minor version may be a Jetson's, such as sm_101, whose code no other GPU runs. If NVRTC knows
+    neither, it gets the GPU's own, and refuses it by name.
     """
-    usable = (known for known in supported_architectures() if capability // 10 * 10 <= known <= capability)
-    return max(usable, default=capability)
+    usable = (option for option in (capability, capability // 10 * 10) if option in supported_architectures())
+    return next(usable, capability)
 
 
 def _options(capability: int) -> list[str]:
