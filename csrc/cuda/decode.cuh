@@ -39,9 +39,8 @@ struct Decode {
   // would.
   static constexpr int kLowestBit = kOperand == kRaw && kType == kFloat16 ? 4 : 0;
   static constexpr int kWindow = kBits == 2 ? 6 : kOperand != kRaw && kType == kFloat16 ? 8 : 4;
-  static constexpr bool kOnePower = kWindow == kBits;
   // Better still is no power. Float16's subnormals allow that where all codes land on the same bits.
-  static constexpr bool kSubnormal = kOnePower && kSumsX && kType == kFloat16;
+  static constexpr bool kSubnormal = kWindow == kBits && kSumsX && kType == kFloat16;
   // Bfloat16 holds a float16 scale only as a sum of two, and a weight must be rounded once.
   static constexpr bool kSplitScale = kOperand == kScaled && kType == kBFloat16 && !kTable;
 
@@ -63,11 +62,11 @@ struct Decode {
     return (((1 << kBits) - 1) << bit_of(pair)) * kBothHalves;
   }
 
-  // What a code of 0 reads as. Where these are summed apart anyway, odd lanes flip the sign and the code's
-  // bits, which gives code - (power + 3). The powers then cancel inside each instruction, even if x has one
+  // What a code of 0 reads as in the raw form. Odd lanes flip the sign and the code's bits, which gives
+  // code - (power + the largest code). The powers then cancel inside each instruction, even if x has one
   // sign.
   static QL_DEVICE u32 origin_of(int pair, int lane) {
-    return power_of(pair) ^ (kSumsX && !kOnePower && lane % 2 ? kSigns | mask_of(pair) : 0);
+    return power_of(pair) ^ (!kSubnormal && lane % 2 ? kSigns | mask_of(pair) : 0);
   }
 
   static QL_DEVICE u32 code_plus(u32 origin, u32 word, int pair) {
@@ -97,7 +96,7 @@ struct Decode {
     if constexpr (kTable) {
       levels = look_up(word, pair, lane_table);
     } else if constexpr (kOperand == kRaw) {
-      levels = code_plus(kOnePower ? power_of(pair) : origin, word, pair);
+      levels = code_plus(kSubnormal ? 0 : origin, word, pair);
     } else {
       levels = code_minus_zero(word, pair, row.zeros);
     }
@@ -131,8 +130,7 @@ struct Decode {
       first = __float_as_uint(kTable       ? s.scale * factor
                               : kSubnormal ? s.scale * (1 << (24 - kLowestBit))
                                            : s.scale);
-      const float power = kOnePower && !kSubnormal ? 1 << (kMantissa - kLowestBit) : 0;
-      second = kOperand == kRaw ? __float_as_uint(fmaf(s.scale, s.zero + power, s.offset))
+      second = kOperand == kRaw ? __float_as_uint(fmaf(s.scale, s.zero, s.offset))
                                 : round_pair<kType>(s.zero, s.zero);
     }
   }

@@ -12,7 +12,8 @@ struct MatmulWarp<V>::Copies {
   u32 codes_target, x_targets[kKeptTokens];
   int codes_end, x_ends[kKeptTokens];  // the position from which a stage copies nothing
   int x_zeros;                         // and from which it writes zeros
-  int position;                        // of the next stage; all of these count bytes along a row of codes
+  int step;                            // from one stage to the next
+  int position;                        // of the next stage; all of these count words along a row of codes
 };
 
 template <class V>
@@ -22,10 +23,10 @@ QL_DEVICE auto MatmulWarp<V>::plan_copies() const -> Copies {
   const int row_units = k_warps * kUnits, thread = 32 * k_warp + lane;
   const int unit = thread & (row_units - 1), row = u32(thread) / u32(row_units);
 #pragma unroll
-  for (int i = 0; i < kUnits; ++i) c.rows[i] = codes_of(first_row + row + i * kCopyRows) + 16 * unit;
+  for (int i = 0; i < kUnits; ++i) c.rows[i] = pinned(codes_of(first_row + row + i * kCopyRows) + 16 * unit);
   c.codes_target = pinned(base + schedule.codes_at + (row_warp * k_warps + unit / kUnits) * kPieceBytes +
                           unit_offset(row, unit % kUnits));
-  c.codes_end = pinned(min(block_end, weight.width) / kByteCodes - 16 * unit);
+  c.codes_end = pinned(min(block_end, weight.width) / kWordCodes - 4 * unit);
 
   // One instruction takes a line of 128 bytes from each of four tokens. Nothing is copied past the block's
   // end, so no copy is in flight once the last stage has been read.
@@ -35,10 +36,12 @@ QL_DEVICE auto MatmulWarp<V>::plan_copies() const -> Copies {
     const int token = first_copied_token() + 4 * x_sharers * i;
     c.x[i] = reinterpret_cast<const char*>(x + i64(token) * segment.x_width + k_warp * kSlice + offset);
     c.x_targets[i] = pinned(x_piece + token * kTokenBytes + 2 * offset);
-    c.x_ends[i] = pinned(token < tokens && !schedule.gathers ? block_end / kByteCodes : 0);
+    c.x_ends[i] = pinned(token < tokens && !schedule.gathers ? block_end / kWordCodes : 0);
   }
-  c.x_zeros = pinned((segment.x_width - k_warp * kSlice - offset) / kByteCodes);
-  c.position = pinned(block_start / kByteCodes);
+  c.x_zeros = pinned((segment.x_width - k_warp * kSlice - offset + kWordCodes - 1) / kWordCodes);
+  c.step = k_warps * kRowBytes / 4;
+  if (kBits == 4) c.step = pinned(c.step);  // 2-bit kernels have no register to spare
+  c.position = pinned(block_start / kWordCodes);
   return c;
 }
 
@@ -52,24 +55,25 @@ QL_DEVICE void MatmulWarp<V>::copy_stage(Copies& c, Slot slot) const {
   if (c.position < c.codes_end) {
 #pragma unroll
     for (int i = 0; i < kUnits; ++i) {
-      copy_async(c.codes_target + slot.codes + i * kCopyRows * kRowBytes, c.rows[i] + u32(c.position));
+      copy_async(c.codes_target + slot.codes + i * kCopyRows * kRowBytes,
+                 c.rows[i] + i64(u32(c.position)) * 4);
     }
   }
   const int present = c.x_zeros - c.position;
   auto copy_tokens = [&](u32 target, const char* source) {
 #pragma unroll
     for (int k = 0; k < kSlice; k += 64) {
-      copy_async_or_zero(target + 2 * k, source + 2 * k, k / kByteCodes < present);
+      copy_async_or_zero(target + 2 * k, source + 2 * k, k / kWordCodes < present);
     }
   };
 #pragma unroll
   for (int i = 0; i < kKeptTokens; ++i) {
     if (c.position < c.x_ends[i]) {
-      copy_tokens(c.x_targets[i] + slot.x, c.x[i] + i64(u32(c.position)) * 2 * kByteCodes);
+      copy_tokens(c.x_targets[i] + slot.x, c.x[i] + i64(u32(c.position)) * 2 * kWordCodes);
     }
   }
   if (kTiles > 1 && c.position < c.x_ends[0]) {
-    const char* source = c.x[0] + i64(u32(c.position)) * 2 * kByteCodes;
+    const char* source = c.x[0] + i64(u32(c.position)) * 2 * kWordCodes;
 #pragma unroll 1
     for (int i = 4 * x_sharers; first_copied_token() + i < tokens; i += 4 * x_sharers) {
       copy_tokens(c.x_targets[0] + slot.x + i * kTokenBytes, source + 2 * i64(i) * segment.x_width);
@@ -78,7 +82,7 @@ QL_DEVICE void MatmulWarp<V>::copy_stage(Copies& c, Slot slot) const {
   // The wait takes only a constant, which suits four stages. An empty commit makes it suit three.
   commit_copies();
   if (schedule.stages == 3) commit_copies();
-  c.position += k_warps * kRowBytes;
+  c.position += c.step;
 }
 
 // The warps along K fetch their 32 outputs' part of a row-major tensor, in which `shared` outputs share a

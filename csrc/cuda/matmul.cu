@@ -39,7 +39,7 @@ QL_DEVICE auto MatmulWarp<V>::plan_sources() const -> Sources {
 #pragma unroll
   for (int i = 0; i < D::kSumsX * D::kPairs; ++i) {
     const u32 value =
-        i % 2 && !D::kOnePower ? D::origin_of(D::pair_at(6 * (i / 4) + i / 2 % 2), lane) : D::kOnes;
+        i % 2 && !D::kSubnormal ? D::origin_of(D::pair_at(6 * (i / 4) + i / 2 % 2), lane) : D::kOnes;
     s.summers[i / 4][i % 4] = pinned(value, i);
   }
   return s;
@@ -89,7 +89,7 @@ QL_DEVICE void MatmulWarp<V>::fold(Sums& totals, Sums& products, const float (&x
   for (int i = 0; i < 8 * kTiles; ++i) {
     const int tile = i / 8, j = i / 2 % 4, e = i % 2;
     float product = products.at(tile, j, e);
-    if constexpr (D::kSumsX && !D::kOnePower) product -= x_sums[tile][2 + e];
+    if constexpr (D::kSumsX && !D::kSubnormal) product -= x_sums[tile][2 + e];
     float& sum = totals.at(tile, j, e);
     sum = fmaf(__uint_as_float(scales[j]), product, sum);
     if constexpr (D::kSumsX) sum = fmaf(-__uint_as_float(offsets[j]), x_sums[tile][e], sum);
@@ -121,7 +121,7 @@ QL_DEVICE void MatmulWarp<V>::run() const {
   if (call.overlaps) await_previous_kernel();
 
   Copies copies = plan_copies();
-  Slot read = {}, free = {};
+  Slot free = {};
 #pragma unroll 1
   for (int stage = 1; stage < schedule.stages; ++stage) {
     copy_stage(copies, free);
@@ -138,27 +138,30 @@ QL_DEVICE void MatmulWarp<V>::run() const {
 
   const u32 codes_ring_bytes = schedule.stages * codes_stage_bytes;
   const u32 x_ring_bytes = (schedule.gathers ? schedule.epoch_stages : schedule.stages) * x_stage_bytes;
+  const u32 codes_step = pinned(codes_stage_bytes);
+  free.x = x_ring_bytes - x_stage_bytes;  // gathered x has a ring of another length
 #pragma unroll 1
   for (int done = 0; done < block_stages; done += schedule.epoch_stages) {
-    int left = min(schedule.epoch_stages, block_stages - done);
+    const int stages = min(schedule.epoch_stages, block_stages - done);
     const MatmulWarp again = afresh(copies.position);
-    if (schedule.gathers) again.gather_x(done, left);
-    again.fill_slab(done, left, units);
+    if (schedule.gathers) again.gather_x(done, stages);
+    again.fill_slab(done, stages, units);
     u32 spans = again.slab;
+    const u32 spans_end = spans + stages * slice_spans * kSpanBytes;
 #pragma unroll 1
     do {
       // Past the barrier, every thread's copies of this stage have landed, and nobody reads the last one.
       wait_copies<2>();
       __syncthreads();
       copy_stage(copies, free);
-      multiply_slice(totals, sources, read, spans);
+      // The slot that is read now will be the free one of the next trip.
+      free = {free.codes + codes_step, free.x + x_stage_bytes};
+      if (free.codes == codes_ring_bytes) free.codes = 0;
+      if (free.x == x_ring_bytes) free.x = 0;
+      multiply_slice(totals, sources, free, spans);
       spans += slice_spans * kSpanBytes;
-      free = read;
-      read = {read.codes + codes_stage_bytes, read.x + x_stage_bytes};
-      if (read.codes == codes_ring_bytes) read.codes = 0;
-      if (read.x == x_ring_bytes) read.x = 0;
-    } while (--left);
-    if (D::kSumsX && schedule.gathers) {
+    } while (spans != spans_end);
+    if (D::kSumsX && schedule.gathers) {  // keeping `stages` for this would spill
       afresh(copies.position).template measure_x<true>(done, min(schedule.epoch_stages, block_stages - done));
     }
     // The next epoch, or the sums, overwrite what other warps may still be reading.
@@ -171,7 +174,7 @@ QL_DEVICE void MatmulWarp<V>::run() const {
     again.add_bias_and_lora(totals);
   }
   if constexpr (D::kSumsX) {
-    if (const u32 doubtful = again.doubtful_tokens(totals)) again.sum_again(totals, doubtful);
+    if (const u32 doubtful = again.doubtful_tokens(totals, block_stages)) again.sum_again(totals, doubtful);
   }
   again.write_results(totals);
 }

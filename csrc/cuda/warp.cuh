@@ -31,6 +31,7 @@ class MatmulWarp {
   static constexpr int kTiles = V::tiles;  // of 8 tokens
   using D = Decode<kType, kBits, kTable, kOperand>;
   static_assert(kFold % D::kUnitCodes == 0 && kSlice % kFold == 0 && (kSlice == 128 || kSlice == 256));
+  static_assert(!D::kSumsX || kTiles == 1, "with more tiles, recheck.cuh would not fit the registers");
 
   // Sizes in shared memory, which plan.py adds up. Each padding keeps the lanes of one access on distinct
   // banks.
@@ -41,7 +42,7 @@ class MatmulWarp {
   static constexpr int kSpanBytes = 128 * D::kPlanes + 32;
   static constexpr int kSumBytes = 4 * (kWarpRows + 4);
 
-  static constexpr int kByteCodes = 8 / kBits;
+  static constexpr int kByteCodes = 8 / kBits, kWordCodes = 32 / kBits;
   static constexpr int kCopyRows = 32 / kUnits;  // rows that the warps along K copy with one instruction
   // Overlapping two folds hides latency, where the registers allow it.
   static constexpr int kFoldsAtOnce =
@@ -123,6 +124,11 @@ class MatmulWarp {
     return __float_as_uint(shuffle(__uint_as_float(lane == k_warps + 32 + copy ? 0 : value), lane));
   }
 
+  QL_DEVICE const char* pinned(const char* pointer) const {
+    const i64 address = reinterpret_cast<i64>(pointer);
+    return reinterpret_cast<const char*>(i64(pinned(u32(address >> 32))) << 32 | pinned(u32(address)));
+  }
+
   // The opposite: this warp again, through a zero that the compiler cannot know. A phase that runs on it
   // works its indices out afresh, instead of keeping them in the registers that the main loop needs.
   QL_DEVICE MatmulWarp afresh(int position) const { return MatmulWarp(call, position >> 31); }
@@ -160,12 +166,13 @@ class MatmulWarp {
   // recheck.cuh
   static QL_DEVICE float read_note(u32 note) { return __uint_as_float(load_shared(note)); }
   QL_DEVICE u32 scales_note() const;
-  QL_DEVICE u32 x_note(int tile) const;
+  QL_DEVICE u32 x_note(int measure) const;
+  QL_DEVICE float read_measure(int measure) const;
   QL_DEVICE int measured_shift() const;
   template <bool kGathered>
   QL_DEVICE void measure_x(int done, int stages) const;
   QL_DEVICE float sum_lanes(float value, int mask) const;
-  QL_DEVICE u32 doubtful_tokens(Sums& totals) const;
+  QL_DEVICE u32 doubtful_tokens(Sums& totals, int stages) const;
   QL_DEVICE void sum_in_float32(float (&sums)[4], int token) const;
   QL_DEVICE void sum_again(Sums& totals, u32 doubtful) const;
 

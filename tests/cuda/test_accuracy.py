@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+from torch.nn import functional as F
 
 import quantlinear as ql
 from quantlinear.kernels import Projection
 from quantlinear.kernels.cuda import variants
 from quantlinear.kernels.cuda.plan import Config
 from quantlinear.weight import TABLES, from_codes
+from tests.cuda import emulator
 from tests.cuda.cases import case, check
 from tests.oracle import Recipe, assert_matches, generator, random_input, random_weight
 
@@ -62,6 +64,54 @@ def test_inputs_of_one_sign_against_groups_of_one_outlier(target, bits, group_si
     weight = from_codes(codes, bits=bits, group_size=group_size, **statistics)
     x = torch.rand(4, 14336, generator=generator(1)).to(dtype)
     assert_matches(target.run(x, [Projection(weight)])[0], x.double() @ weight.dequantize(torch.float64).T)
+
+
+def inputs_of_one_sign(inputs):
+    """Even ones, ones of many sizes, and an outlier in every 128 beside ones that it nearly cuts off."""
+    x = torch.rand(6, inputs, generator=generator(1))
+    x[1] **= 8
+    x[2] = -(random_input(inputs) * 2).exp() / 100
+    x[3] = x[3] ** 3 * (torch.arange(inputs) % 16 < 8)
+    x[4:] *= torch.tensor([[1e-4], [1e-3]])
+    x[4:, 8::128] = 1
+    return x
+
+
+@HALVES
+@pytest.mark.parametrize("bits", [2, 4])
+@pytest.mark.parametrize(("group_size", "float_offsets"), [(128, False), (1024, True), (14336, True)])
+@pytest.mark.parametrize("share", [1 / 4, 1 / 100])
+def test_inputs_of_one_sign_against_weights_that_are_mostly_zero(
+    target, share, group_size, float_offsets, bits, dtype
+):
+    """With both shares of weights that are not zero, some rows of x are summed again and some are not."""
+    zero, steps = (1 << bits) - 2, random_input(32, 14336, seed=2).sign().long()
+    codes = zero + steps * (torch.rand(steps.shape, generator=generator(3)) < share)
+    scales = 0.01 + 0.001 * torch.rand(32, 14336 // group_size, generator=generator(4))
+    zeros = {"offsets": zero * scales} if float_offsets else {"zero_points": torch.full(scales.shape, zero)}
+    weight = from_codes(codes, scales, bits=bits, group_size=group_size, **zeros)
+    x = inputs_of_one_sign(14336).to(dtype)
+    (y,) = target.run(x, [Projection(weight)])
+    for row, wanted in zip(y, x.double() @ weight.dequantize(torch.float64).T, strict=True):
+        assert_matches(row, wanted)
+
+
+@HALVES
+@pytest.mark.parametrize("bits", [2, 4])
+def test_the_inputs_of_real_models_are_summed_once(emulated, bits, dtype):
+    """Summing again is many times slower. It shows in the lanes' shuffles, and zeros never cause it."""
+    linear = torch.nn.Linear(14336, 64, bias=False)
+    linear.weight.data = random_input(64, 14336, seed=2) * 0.02
+    weight = ql.QuantLinear.from_linear(linear, ql.QuantConfig(bits, 128)).packed
+    plain, up = random_input(2, 14336)
+    with_outliers = torch.where(torch.arange(14336) % 1000 == 0, 1000 * up, plain)
+    x = torch.stack([plain, with_outliers, F.silu(plain) * up, F.gelu(plain - 0.5), F.relu(plain - 1) ** 2])
+    counts = []
+    for values in (0 * x, x):
+        emulator.take_shuffles()
+        emulated.run(values.to(dtype), [Projection(weight)])
+        counts.append(emulator.take_shuffles())
+    assert counts[0] == counts[1]
 
 
 @HALVES
@@ -143,14 +193,17 @@ def weight_with_zero_columns(bits, group_size, inputs, columns, float_offsets=Fa
 
 @HALVES
 @pytest.mark.parametrize("bits", [2, 4])
-def test_outliers_against_zero_weights_leave_small_inputs_whole(target, bits, dtype):
+@pytest.mark.parametrize(("group_size", "float_offsets"), [(128, False), (4096, True)])
+def test_outliers_against_zero_weights_leave_small_inputs_whole(
+    target, group_size, float_offsets, bits, dtype
+):
     """Each row has outliers of another size, on both sides of where the kernel starts to sum it again."""
-    weight = weight_with_zero_columns(bits, 128, 4096, [5, 2000, 2001])
+    weight = weight_with_zero_columns(bits, group_size, 4096, [5, 2000, 2001], float_offsets)
     x = 0.02 * random_input(16, 4096)
     x[:, [5, 2000, 2001]] = 2 ** torch.arange(16.0)[:, None] * torch.tensor([1, 0.7, -0.7])
     x = x.to(dtype)
     expected = x.double() @ weight.dequantize(torch.float64).T
-    for rows in (slice(16), slice(10, 11), slice(8, 11)):
+    for rows in (slice(16), slice(8), slice(10, 11), slice(8, 11)):
         for y, wanted in zip(target.run(x[rows], [Projection(weight)])[0], expected[rows], strict=True):
             assert_matches(y, wanted)
 

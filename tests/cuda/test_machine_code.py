@@ -1,5 +1,7 @@
 """What NVRTC makes of every kernel, for every architecture."""
 
+from itertools import takewhile
+
 import pytest
 import torch
 
@@ -49,6 +51,17 @@ def test_dependent_launch_is_compiled_where_it_exists(capability, expected):
     ):
         code = sass.instructions(compiler.binary(kernel, capability)).values()
         assert bool(sass.count(code, "ACQBULK") and sass.count(code, "PREEXIT")) == expected
+
+
+@pytest.mark.parametrize("capability", [90, 120])
+def test_nothing_touches_global_memory_before_the_wait_for_the_previous_kernel(capability):
+    """The assembler may move a load across that wait if it takes the memory to be constant."""
+    for kernel in variants.ALL_KERNELS:
+        if kernel.name != "dequantize":
+            code = list(sass.instructions(compiler.binary(kernel, capability)).values())
+            before = list(takewhile(lambda text: "ACQBULK" not in text, code))
+            assert not sass.count(before, "(LDG|LDGSTS|LD|STG|ST)"), kernel
+            assert not any(".CONSTANT" in text for text in code), kernel
 
 
 def test_only_one_file_holds_assembly():

@@ -10,10 +10,6 @@ from quantlinear.weight import FLOAT_DTYPES, Offsets, WeightFormat
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 _TYPES = dict(zip(FLOAT_DTYPES, ("kFloat16", "kBFloat16", "kFloat32"), strict=True))
 
-# One outlier can leave the rest of its group at the zero point. The raw form's truncation errors then add up
-# over the whole group against a small result, which breaks the bound in long groups.
-_LONGEST_RAW_GROUP = 256
-
 Operand = Literal["raw", "centered", "scaled"]  # csrc/cuda/decode.cuh explains them
 
 
@@ -61,14 +57,11 @@ def matmuls(format: WeightFormat, dtype: torch.dtype) -> list[Matmul]:
     if format.bits not in (2, 4) or dtype not in HALF_DTYPES:
         return []
     whole_zeros = format.offsets in (Offsets.SYMMETRIC, Offsets.ZERO_POINT)
-    long_groups = format.group_size > _LONGEST_RAW_GROUP
-    return _matmuls(dtype, format.bits, format.codebook != "int", span(format), whole_zeros, long_groups)
+    return _matmuls(dtype, format.bits, format.codebook != "int", span(format), whole_zeros)
 
 
 @cache
-def _matmuls(
-    dtype: torch.dtype, bits: int, table: bool, span: int, whole_zeros: bool, long_groups: bool
-) -> list[Matmul]:
+def _matmuls(dtype: torch.dtype, bits: int, table: bool, span: int, whole_zeros: bool) -> list[Matmul]:
     def family(operand: Operand, fold: int, *tiles: int) -> list[Matmul]:
         return [Matmul(dtype, bits, table, operand, fold, count) for count in tiles]
 
@@ -76,8 +69,6 @@ def _matmuls(
         return family("scaled", 64, 1, 2, 4)
     if table:
         return family("raw", 64, 1, 2, 4, 8)
-    if whole_zeros and long_groups:
-        return family("centered", 64, 2, 4, 8)
     # With two tiles, the raw form's check of its own accuracy does not fit the registers.
     return family("raw", span, 1) + (family("centered", 64, 2, 4, 8) if whole_zeros else [])
 
@@ -100,8 +91,7 @@ ALL_MATMULS = tuple(
         for dtype in HALF_DTYPES
         for bits, table in ((4, False), (2, False), (4, True))
         for codes in (128, 64, 32)
-        for long_groups in (False, True)
-        for variant in _matmuls(dtype, bits, table, codes, True, long_groups)
+        for variant in _matmuls(dtype, bits, table, codes, True)
     )
 )
 ALL_KERNELS = (

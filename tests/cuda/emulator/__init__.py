@@ -108,6 +108,11 @@ def take_launches():
     return _library().emulator_take_launches().decode().splitlines()
 
 
+def take_shuffles():
+    """How often a thread has shuffled since the last call."""
+    return _library().emulator_take_shuffles()
+
+
 def last_grid():
     return tuple(map(_library().emulator_last_grid, range(3)))
 

@@ -14,6 +14,7 @@
 #include <memory>
 #include <numeric>
 #include <random>
+#include <utility>
 #include <vector>
 
 namespace emulator {
@@ -66,6 +67,7 @@ std::mt19937 generator;
 std::string removed_site;
 bool counts_conflicts = false;
 std::map<std::string, long> conflicts;  // cycles lost, by site
+long shuffles = 0;
 
 [[gnu::noipa]] void jump(void** target) { __builtin_longjmp(target, 1); }
 
@@ -324,6 +326,7 @@ void mma(bool bfloat16, float* c, const u32* a, const u32* b) {
 u32 shuffle(u32 value, int lane) {
   const u32 source = lane & 31;
   u32 result = 0;
+  ++shuffles;
   auto instruction = [](Thread* lanes) {
     for (int i = 0; i < 32; ++i) *static_cast<u32*>(lanes[i].result) = *lanes[*lanes[i].b].a;
   };
@@ -363,6 +366,8 @@ extern "C" void emulator_configure(int order, const char* removed, bool count_co
   counts_conflicts = count_conflicts;
   conflicts.clear();
 }
+
+extern "C" int emulator_take_shuffles() { return std::exchange(shuffles, 0); }
 
 // A line for each site: its name and the cycles lost to conflicts.
 extern "C" const char* emulator_conflicts() {

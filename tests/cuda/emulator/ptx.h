@@ -20,6 +20,7 @@
 namespace ql::cuda {
 
 inline int min(int a, int b) { return a < b ? a : b; }
+inline int __popc(u32 bits) { return __builtin_popcount(bits); }
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
 inline float __fmul_rn(float a, float b) { return a * b; }
