@@ -104,6 +104,7 @@ class Prepared {
 
   Prepared() {}
 
+  // A matrix without data stands for zeros, in kTileFloat.
   Prepared(const Matrix& x, const Layout& form) : layout(form), tokens_(x.rows) {
     padded_ = round_up(layout.width, kPanelDepth);
     spans_ = round_up(padded_ / layout.span, kLanes);
@@ -121,6 +122,10 @@ class Prepared {
     block_stride_ = (is_tile ? tokens_ : 1) * kPanelDepth * value_bytes_;
     token_stride_ = (is_tile ? kPanelDepth : padded_) * value_bytes_;
 
+    if (!x.data) {
+      std::fill_n(storage_.data(), value_floats, 0.0f);
+      return;
+    }
     in_parallel(tokens_, tokens_ * padded_ * 16, [&](TaskQueue& queue) {
       Buffer<float> scratch(2 * padded_ + kLanes + padded_ / kStepBlock);
       queue.drain([&](int64_t token) { fill(x, token, scratch.data()); });
@@ -313,3 +318,8 @@ class Prepared {
   int64_t tokens_ = 0, padded_ = 0, spans_ = 0, sums_stride_ = 0, block_stride_ = 0, token_stride_ = 0;
   int value_bytes_ = 0;
 };
+
+// x as floats in its own column order.
+Prepared prepare_dense(const Matrix& x) {
+  return Prepared(x, {Method::kTileFloat, kMaxSpan, x.columns, nullptr, 0, 0, 0, false, false});
+}

@@ -135,23 +135,20 @@ class BackwardBlock {
 void backward(const std::vector<Matrix>& grads, const std::vector<Weight>& weights, const Matrix& grad_x) {
   std::vector<Decoder> decoders;
   std::vector<std::vector<int32_t>> positions;
-  int64_t width = 0, out_features = 0;
+  int64_t width = 0;
   for (const Weight& w : weights) {
     decoders.emplace_back(w);
     positions.push_back(stored_positions(w));
     width = std::max(width, w.width);
-    out_features = std::max(out_features, w.out_features);
   }
-  for_each_token_block(grad_x.rows, out_features, ceil_div(width, kStripColumns),
-                       [&](int64_t first, int64_t tokens) {
-                         const Matrix result = token_block(grad_x, first, tokens);
-                         const auto succeeds = [&](bool rounds) {
-                           BackwardBlock block(result, width, rounds);
-                           for (size_t i = 0; i < weights.size(); ++i)
-                             block.add(token_block(grads[i], first, tokens), decoders[i], positions[i]);
-                           return block.finish();
-                         };
-                         if (!succeeds(result.dtype == DType::kBFloat16 && result.rows >= kFewestPairTokens))
-                           succeeds(false);
-                       });
+  for_each_token_block(grad_x.rows, ceil_div(width, kStripColumns), [&](int64_t first, int64_t tokens) {
+    const Matrix result = token_block(grad_x, first, tokens);
+    const auto succeeds = [&](bool rounds) {
+      BackwardBlock block(result, width, rounds);
+      for (size_t i = 0; i < weights.size(); ++i)
+        block.add(token_block(grads[i], first, tokens), decoders[i], positions[i]);
+      return block.finish();
+    };
+    if (!succeeds(result.dtype == DType::kBFloat16 && result.rows >= kFewestPairTokens)) succeeds(false);
+  });
 }

@@ -1,38 +1,52 @@
 // Products with a dense matrix: LoRA's factors.
 
-constexpr int kDenseStreams = 4, kDenseRowTokens = 2;
+constexpr int kDenseRowTokens = 2;
+constexpr int64_t kDensePrefetchBytes = 1024;
+
+// Asks for the start of each stream of `multiply_dense_rows`, which prefetches the rest itself.
+QL_INLINE void prefetch_dense_rows(const Matrix& matrix, int64_t row, int rows) {
+  const int64_t stream_bytes = ceil_div(rows, kStreams) * matrix.row_bytes();
+  for (int64_t at = 0; at < std::min(kDensePrefetchBytes, stream_bytes); at += kCacheLine) {
+    QL_UNROLL for (int s = 0; s < kStreams; ++s) prefetch(matrix.at(row), s * stream_bytes + at);
+  }
+}
 
 // For one or two tokens: plain dot products along the rows, which need no transpose.
 template <DType kDType>
-void multiply_dense_rows(const Matrix& matrix, const Prepared& x, int64_t row, int rows, SumRows sums) {
+void multiply_dense_rows(const Matrix matrix, const Prepared& x, int64_t row, int rows, SumRows sums) {
   const int64_t whole = matrix.columns / kLanes * kLanes, rest = matrix.columns - whole;
-  const int turns = ceil_div(rows, kDenseStreams);
+  const int turns = ceil_div(rows, kStreams);
   const I32 in_row = lane_numbers() < int(rest);
-  Buffer<char> last;
+  char last[kVectorBytes] = {};
   for (int64_t token = 0; token < x.tokens(); ++token) {
-    const auto inputs = [&](int64_t k) {
-      return load<F32>(x.values(token, k / kPanelDepth) + k % kPanelDepth * sizeof(float));
+    const char* values = x.values(token);
+    const int64_t block_bytes = x.values(token, 1) - values;
+    const auto inputs = [=](uint64_t k) {
+      return load<F32>(values + k / kPanelDepth * block_bytes + k % kPanelDepth * sizeof(float));
     };
     for (int turn = 0; turn < turns; ++turn) {
-      const char* starts[kDenseStreams];
-      QL_UNROLL for (int s = 0; s < kDenseStreams; ++s) starts[s] =
+      const char* starts[kStreams];
+      QL_UNROLL for (int s = 0; s < kStreams; ++s) starts[s] =
           matrix.at(row + std::min(s * turns + turn, rows - 1));
-      F32 totals[kDenseStreams] = {};
+      F32 totals[kStreams] = {};
       for (int64_t k = 0; k < whole; k += kLanes) {
         const F32 input = inputs(k);
-        QL_UNROLL for (int s = 0; s < kDenseStreams; ++s) {
-          prefetch(starts[s], k * size_of(kDType) + 512);
+        QL_UNROLL for (int s = 0; s < kStreams; ++s) {
+          prefetch(starts[s], k * size_of(kDType) + kDensePrefetchBytes);
           totals[s] += load_floats<kDType>(starts[s] + k * size_of(kDType)) * input;
         }
       }
-      QL_UNROLL for (int s = 0; s < kDenseStreams; ++s) {
-        if (rest > 0) {
-          const char* source = starts[s] + whole * size_of(kDType);
-          if (matrix.at(matrix.rows) - source < kLanes * size_of(kDType))
-            source = padded_copy(source, rest * size_of(kDType), last);
-          totals[s] += F32(I32(load_floats<kDType>(source)) & in_row) * inputs(whole);
+      QL_UNROLL for (int s = 0; s < kStreams && rest > 0; ++s) {
+        const char* source = starts[s] + whole * size_of(kDType);
+        if (matrix.at(matrix.rows) - source < kLanes * size_of(kDType)) {
+          source = static_cast<const char*>(std::memcpy(last, source, rest * size_of(kDType)));
         }
-        if (s * turns + turn < rows) sums.of(token)[s * turns + turn] += sum_lanes(totals[s]);
+        totals[s] += F32(I32(load_floats<kDType>(source)) & in_row) * inputs(whole);
+      }
+      float results[kStreams];
+      sum_streams(totals, results);
+      QL_UNROLL for (int s = 0; s < kStreams; ++s) {
+        if (s * turns + turn < rows) sums.of(token)[s * turns + turn] += results[s];
       }
     }
   }

@@ -38,19 +38,15 @@ const char* describe(const Weight& weight, DType dtype, int64_t tokens) {
   return layout.method == Method::kTile16 ? "tile int16" : "tile float32";
 }
 
-// Tokens are taken a block at a time, so that their prepared form stays in the last-level cache.
-int64_t tokens_per_block(int64_t tokens, int64_t features) {
-  const int64_t most = std::clamp<int64_t>((1 << 20) / features, 144, 384);
-  return tokens <= most ? tokens : round_up(ceil_div(tokens, ceil_div(tokens, most)), kTileTokens);
+// Tokens are taken a block at a time, so that their prepared form stays in the last-level cache. Each block
+// decodes the weights anew.
+int64_t tokens_per_block(int64_t tokens) {
+  constexpr int64_t kMost = 576;
+  return tokens <= kMost ? tokens : round_up(ceil_div(tokens, ceil_div(tokens, kMost)), kTileTokens);
 }
 
 Matrix token_block(const Matrix& matrix, int64_t first, int64_t tokens) {
   return {matrix.at(first), matrix.dtype, std::min(tokens, matrix.rows - first), matrix.columns};
-}
-
-// x as floats in its own column order.
-Prepared prepare_dense(const Matrix& x) {
-  return Prepared(x, {Method::kTileFloat, kMaxSpan, x.columns, nullptr, 0, 0, 0, false, false});
 }
 
 struct Call {
@@ -67,9 +63,9 @@ class ForwardBlock {
         projections_(call.projections),
         decoders_(call.decoders),
         activation_(call.activation),
-        inputs_(projections_.size()) {
+        inputs_(projections_.size()),
+        lora_(x, projections_) {
     for (size_t i = 0; i < inputs_.size(); ++i) prepare(i, precision);
-    apply_lora_a();
   }
 
   bool folds() const { return folds_; }
@@ -87,14 +83,18 @@ class ForwardBlock {
     }
     // Each task has entries of its own, so that they add up in a fixed order.
     std::vector<Energies> energies(estimates * x_.rows);
-    in_parallel(tasks, weights * x_.rows, [&](TaskQueue& queue) {
+    in_parallel(tasks, weights * x_.rows + lora_.work(), [&](TaskQueue& queue) {
+      lora_.apply_a();
       Worker worker;
       const SumRows sums{worker.sums.reserve(2 * task_sums), task_rows};
+      int64_t expected = -1;
       queue.drain([&](int64_t task) {
+        const bool follows = std::exchange(expected, task + 1) == task;
         size_t i = 0;
         for (; task * task_rows >= outputs[i].columns; ++i) task -= ceil_div(outputs[i].columns, task_rows);
         const int64_t row = task * task_rows;
         const int rows = std::min(task_rows, outputs[i].columns - row);
+        worker.is_cold = !follows || row == 0;
         project(worker, i, row, rows, sums, &energies[(inputs_[i].first_estimate + task) * x_.rows]);
         if (activation_ != Activation::kNone) {
           project(worker, 1, row, rows, sums.from(task_sums),
@@ -113,7 +113,6 @@ class ForwardBlock {
   struct Inputs {
     const Prepared* x;  // its own, or an earlier projection's
     Prepared own;
-    Prepared hidden;  // lora_scale * x A^T
     int64_t first_estimate;
   };
 
@@ -122,6 +121,7 @@ class ForwardBlock {
     TileKernel by_tiles;
     ErrorEstimate estimate;
     Buffer<float> sums;
+    bool is_cold;  // whether the task before this one has not prefetched for it
   };
 
   // Long tasks give the row kernel long streams, and spread the cost of each token's epilogue. Every thread
@@ -145,56 +145,18 @@ class ForwardBlock {
     inputs.x = &inputs.own;
   }
 
-  // All A factors share one copy of x and one round of the threads.
-  void apply_lora_a() {
-    struct Task {
-      size_t projection;
-      int64_t row, column;  // of A, and of `hidden`
-    };
-    const int64_t task_rows = x_.rows <= kDenseRowTokens ? kDenseStreams : kPanelRows;
-    std::vector<Task> tasks;
-    int64_t stride = 0;
-    for (size_t i = 0; i < projections_.size(); ++i) {
-      for (int64_t row = 0; row < projections_[i].lora_a.rows; row += task_rows, stride += task_rows) {
-        tasks.push_back({i, row, stride});
-      }
-    }
-    if (tasks.empty()) return;
-    const Prepared x = prepare_dense(x_);
-    std::vector<float> hidden(x_.rows * stride), scaled;
-    // Reading a float from memory takes as long as sixteen multiply-adds on packed weights.
-    in_parallel(tasks.size(), (x_.rows + 16) * stride * x_.columns, [&](TaskQueue& queue) {
-      queue.drain([&](int64_t index) {
-        const Task& task = tasks[index];
-        const Matrix& a = projections_[task.projection].lora_a;
-        multiply_dense(a, x, task.row, std::min(task_rows, a.rows - task.row),
-                       {&hidden[task.column], stride});
-      });
-    });
-    for (const Task& task : tasks) {
-      if (task.row > 0) continue;
-      const Projection& p = projections_[task.projection];
-      const int64_t rank = p.lora_a.rows;
-      scaled.resize(x_.rows * rank);
-      for (int64_t t = 0; t < x_.rows; ++t) {
-        for (int64_t r = 0; r < rank; ++r)
-          scaled[t * rank + r] = p.lora_scale * hidden[t * stride + task.column + r];
-      }
-      inputs_[task.projection].hidden =
-          prepare_dense({reinterpret_cast<char*>(scaled.data()), DType::kFloat32, x_.rows, rank});
-    }
-  }
-
   void project(Worker& worker, size_t index, int64_t row, int rows, SumRows sums, Energies* energies) const {
     const Projection& p = projections_[index];
     const Prepared& x = *inputs_[index].x;
     start_sums(p.bias, row, rows, x_.rows, sums);
     if (x.layout.method == Method::kRow16 || x.layout.method == Method::kRow24) {
+      if (p.lora_b.data) prefetch_dense_rows(p.lora_b, row, rows);
+      if (worker.is_cold) prefetch_streams(decoders_[index].weight, row, rows);
       worker.by_rows.run(decoders_[index], x, row, rows, sums);
     } else {
       worker.by_tiles.run(decoders_[index], x, row, rows, sums);
     }
-    if (p.lora_b.data) multiply_dense(p.lora_b, inputs_[index].hidden, row, rows, sums);
+    if (p.lora_b.data) lora_.add(index, row, rows, sums);
     if (is_folded(decoders_[index], x.layout)) {
       const RoundedWeightError error(worker.by_tiles.squared_units(), x.spans());
       for (int64_t t = 0; t < x_.rows; ++t) {
@@ -229,6 +191,7 @@ class ForwardBlock {
   const std::vector<Decoder>& decoders_;
   const Activation activation_;
   std::vector<Inputs> inputs_;
+  LoraProducts lora_;
   bool folds_ = false;
 };
 
@@ -259,12 +222,15 @@ void run_block(const Matrix& x, const Call& call, Precision precision, const std
   }
 }
 
-// Calls `body(first_token, tokens)` for each block. Threads normally share a block's `tasks`; with too few of
-// those, each thread takes whole blocks instead.
+// Calls `body(first_token, tokens)` for each block. Where the blocks go round, or have too few `tasks` to
+// share, each thread takes whole ones, and so keeps x in its own cache.
 template <class Body>
-void for_each_token_block(int64_t tokens, int64_t features, int64_t tasks, Body body) {
-  const int64_t size = tokens_per_block(tokens, features), blocks = ceil_div(tokens, size);
-  const bool split_tokens = blocks > 1 && blocks > tasks / 4 && tasks < 8 * thread_count();
+void for_each_token_block(int64_t tokens, int64_t tasks, Body body) {
+  const int64_t size = tokens_per_block(tokens), blocks = ceil_div(tokens, size);
+  if (blocks == 1) return body(0, size);
+  const int threads = thread_count();
+  const bool split_tokens =
+      blocks % threads == 0 || blocks >= 4 * threads || (blocks > tasks / 4 && tasks < 8 * threads);
   in_parallel(blocks, split_tokens ? blocks * kWorkPerThread : 0,
               [&](TaskQueue& queue) { queue.drain([&](int64_t block) { body(block * size, size); }); });
 }
@@ -276,7 +242,7 @@ void forward(const Matrix& x, const std::vector<Projection>& projections, Activa
   int64_t tasks = 0;
   for (const Projection& p : projections) decoders.emplace_back(p.weight);
   for (const Matrix& y : outputs) tasks += ceil_div(y.columns, kTaskRows);
-  for_each_token_block(x.rows, x.columns, tasks, [&](int64_t first, int64_t tokens) {
+  for_each_token_block(x.rows, tasks, [&](int64_t first, int64_t tokens) {
     run_block(token_block(x, first, tokens), {projections, decoders, activation}, first_precision(x.dtype),
               outputs, first);
   });

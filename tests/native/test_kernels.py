@@ -155,7 +155,7 @@ def test_results_do_not_depend_on_the_thread_count():
     try:
         for count in (1, 3):
             torch.set_num_threads(count)
-            inputs = [random_input(rows, 512).requires_grad_() for rows in (1, 50, 900)]
+            inputs = [random_input(rows, 512).requires_grad_() for rows in (1, 50, 1300)]
             outputs = [ops.linear(x, weight) for x in inputs]
             results.append([*outputs, *torch.autograd.grad(outputs, inputs, outputs)])
     finally:
@@ -209,3 +209,16 @@ def test_a_gradient_that_is_constant_or_not_finite():
     grad[0, 7] = torch.nan
     assert transposed(grad, weight)[0].isnan().all()
     assert_matches(transposed(grad, weight)[1:], expected[1:])
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5, 1300])
+def test_adapters_whose_factors_are_shared_out_between_threads(rows):
+    """A rank above 256 spans two blocks of the products with A."""
+    x, layers, expected = random_input(rows, 200), [], []
+    for seed, rank in enumerate((3, 0, 290)):
+        weight, dense = random_weight(Recipe(4, 32), 700, 200, seed)
+        a, b = random_input(rank, 200, seed=seed + 5) / 9, random_input(700, rank, seed=seed + 9) / 9
+        layers.append(ops.Projection(weight, None, a, b, 0.5) if rank else ops.Projection(weight))
+        expected.append(x.double() @ (dense + 0.5 * b.double() @ a.double()).T)
+    for y, exact in zip(ops.fused_linear(x, layers), expected, strict=True):
+        assert_matches(y, exact)
