@@ -3,8 +3,6 @@
 import argparse
 import ctypes
 import gc
-import re
-import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -14,6 +12,7 @@ import models
 import peft
 import torch
 import transformers
+from convert import memory
 from harness import Timing, time_interleaved
 from results import write_rows
 
@@ -53,14 +52,11 @@ def peak_growth(step: Callable[[], None], device: torch.device) -> int:
         step()
         return torch.cuda.max_memory_allocated(device) - before
 
-    def high_water() -> int:
-        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = high_water()
+    before = memory("VmRSS")
     step()
-    return high_water() - before
+    return memory("VmHWM") - before
 
 
 def measure_steps(
@@ -96,7 +92,7 @@ def measure_steps(
         tensors = {tensor.data_ptr(): tensor.nbytes for tensor in model.state_dict().values()}
         peaks[contender] = sum(tensors.values())
 
-    # The harness times every step, so a slow one is run no more often than it must be.
+    # The harness does not count its first call, so that one is watched for its memory.
     growth: dict[str, int] = {}
 
     def watched(contender: str) -> Callable[[], None]:
@@ -107,10 +103,7 @@ def measure_steps(
 
         return step
 
-    if rounds > 1:
-        timings = time_interleaved({c: [watched(c)] for c in names}, device, rounds, graphs=False)
-    else:
-        timings = {contender: time_once(watched(contender), device) for contender in names}
+    timings = time_interleaved({c: [watched(c)] for c in names}, device, rounds, graphs=False)
     for contender, timing in timings.items():
         yield {
             "case": f"step of {name}",
@@ -122,14 +115,6 @@ def measure_steps(
             **milliseconds(timing),
             "peak_mib": round((peaks[contender] + growth[contender]) / 2**20),
         }
-
-
-def time_once(step: Callable[[], None], device: torch.device) -> Timing:
-    start = time.perf_counter()
-    step()
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return Timing(*[time.perf_counter() - start] * 3)
 
 
 def measure_layer(
@@ -172,29 +157,30 @@ def main() -> None:
         "--vocabulary", type=int, help="of a random model, whose head can outweigh few blocks"
     )
     parser.add_argument("--layer", metavar="INxOUT", help="time one adapted layer instead")
-    parser.add_argument("--tokens", type=int, default=256)
+    parser.add_argument("--tokens", nargs="+", type=int, default=[256])
     kinds = (*models.FORMATS, "bitsandbytes", "dense")
     parser.add_argument("--contenders", nargs="+", choices=kinds, default=CONTENDERS)
     parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
     parser.add_argument("--dropout", type=float, default=0.0)
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--rounds", type=int, default=3, help="with 1, the first step alone is timed")
+    parser.add_argument("--rounds", type=int, default=3, help="2 or more, after one that is not counted")
     parser.add_argument("--output", type=Path, help="CSV file for the raw rows")
     options = parser.parse_args()
     warnings.simplefilter("error", FallbackWarning)
     transformers.logging.disable_progress_bar()
 
     dtype, device = getattr(torch, options.dtype), options.device
-    if options.layer:
-        measured = measure_layer(options.layer, options.tokens, device, dtype, options.rounds)
-    else:
-        sizes = {"num_hidden_layers": options.blocks, "vocab_size": options.vocabulary}
-        settings = options.tokens, dtype, device, options.contenders, options.dropout, options.rounds
-        measured = measure_steps(options.model, *settings, **{k: v for k, v in sizes.items() if v})
+    sizes = {"num_hidden_layers": options.blocks, "vocab_size": options.vocabulary}
     rows = []
-    for result in measured:
-        rows.append({"dtype": options.dtype, **result})
-        print(*(f"{field}={value}" for field, value in rows[-1].items()), flush=True)
+    for tokens in options.tokens:
+        if options.layer:
+            measured = measure_layer(options.layer, tokens, device, dtype, options.rounds)
+        else:
+            settings = tokens, dtype, device, options.contenders, options.dropout, options.rounds
+            measured = measure_steps(options.model, *settings, **{k: v for k, v in sizes.items() if v})
+        for result in measured:
+            rows.append({"dtype": options.dtype, **result})
+            print(*(f"{field}={value}" for field, value in rows[-1].items()), flush=True)
     if options.output:
         write_rows(options.output, rows, device)
 

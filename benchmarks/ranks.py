@@ -13,7 +13,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from convert import memory, write_checkpoint
+from checkpoints import SHAPES, write_checkpoint
+from convert import memory
 from results import write_rows
 from torch import distributed as dist
 
@@ -46,6 +47,7 @@ def resave(source: Path, target: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="llama-8b")
     parser.add_argument("--blocks", type=int, default=4)
     parser.add_argument("--ranks", nargs="+", type=int, default=[1, 2, 4])
     parser.add_argument("--output", type=Path, help="CSV file for the raw rows")
@@ -54,11 +56,10 @@ def main() -> None:
     context.set_forkserver_preload(["quantlinear.hf.load", "transformers.models.llama.modeling_llama"])
     rows = []
     for case in ("gptq", "gptq-act-order"):
-        torch.manual_seed(0)
         with TemporaryDirectory() as scratch:
             foreign, saved = Path(scratch, "foreign"), Path(scratch, "saved")
             foreign.mkdir()
-            write_checkpoint(foreign, case, options.blocks)
+            write_checkpoint(foreign, case, options.shape, options.blocks)
             with ProcessPoolExecutor(1, context) as process:
                 process.submit(resave, foreign, saved).result()
             for folder in (saved, foreign) if case == "gptq" else (saved,):
@@ -67,7 +68,8 @@ def main() -> None:
                     with ProcessPoolExecutor(ranks, context) as processes:
                         results = list(processes.map(partial(measure, folder, store, ranks), range(ranks)))
                     for rank, sizes in enumerate(results):
-                        row = {"case": case, "files": folder.name, "blocks": options.blocks, "ranks": ranks}
+                        row = {"case": case, "files": folder.name, "shape": options.shape}
+                        row |= {"blocks": options.blocks, "ranks": ranks}
                         rows.append(row | {"rank": rank} | {k: round(v / 1e6) for k, v in sizes.items()})
                         print(*(f"{field}={value}" for field, value in rows[-1].items()), flush=True)
     if options.output:
