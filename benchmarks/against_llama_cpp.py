@@ -16,6 +16,7 @@ import gguf_peer
 import models
 import torch
 import transformers
+from harness import ReadPass
 from results import write_rows
 
 import quantlinear as ql
@@ -25,7 +26,9 @@ Row = dict[str, object]
 # Given a prompt and a count of new tokens: the moment at which each token was known.
 Contender = Callable[[Sequence[int], int], list[float]]
 
+READ_PASS = "read pass"
 SHORT_PROMPT = 8
+CHECKED_PROMPT = 160
 CHECKED_TOKENS = 4
 # llama.cpp rounds activations to 8 bits, and we keep them in 16. A fault in either gives an error near 1.
 LOGIT_ERROR_BOUND = 0.15
@@ -56,6 +59,13 @@ def our_moments(generate: Callable[..., object], prompt: Sequence[int], count: i
 
 def peer_moments(engine: gguf_peer.Engine, prompt: Sequence[int], count: int) -> list[float]:
     return [time.perf_counter() for _ in engine.greedy(prompt, count)]
+
+
+def read_pass(model: torch.nn.Module) -> Contender:
+    """Reads as many bytes for each token as the packed weights have, and does nothing else."""
+    nbytes = sum(tensor.nbytes for tensor in model.parameters() if not tensor.is_floating_point())
+    (read,) = ReadPass(torch.device("cpu"), nbytes).calls(nbytes)
+    return lambda prompt, count: [(read(), time.perf_counter())[1] for _ in range(count)]
 
 
 def logit_errors(
@@ -100,7 +110,7 @@ def measure(
                 start = time.perf_counter()
                 first, *_, last = contenders[name](prompt[:length], tokens + 1)
                 seconds["decode", length, tokens, name].append(last - first)
-                if length > SHORT_PROMPT:
+                if length > SHORT_PROMPT and name != READ_PASS:
                     seconds["prefill", length, length, name].append(first - start)
     for (case, length, count, name), samples in sorted(seconds.items()):
         low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
@@ -145,20 +155,19 @@ def main() -> None:
     prompt = prompt_for(options.model, options.prompt)
     start = time.perf_counter()
     greedy(ours["ql.generate compiled"], prompt[:SHORT_PROMPT], 2)
-    notes = {"ql.generate compiled": {"compile_s": round(time.perf_counter() - start, 1)}}
+    notes: dict[str, Row] = {"ql.generate compiled": {"compile_s": round(time.perf_counter() - start, 1)}}
     notes |= {name: {"build": build} for name in peers}
-    errors = logit_errors(ours, peers, model, prompt[:160])
+    for name, error in logit_errors(ours, peers, model, prompt[:CHECKED_PROMPT]).items():
+        notes.setdefault(name, {})["logit_error"] = round(error, 4)
+        print(f"the logits of {name} are off by {error:.1%}")
 
     contenders = {name: partial(our_moments, generate) for name, generate in ours.items()}
     contenders |= {name: partial(peer_moments, engine) for name, engine in peers.items()}
+    contenders[READ_PASS] = read_pass(model)
     rows = []
     for row in measure(contenders, prompt, options.tokens, max(options.rounds, 2)):
-        name = row["contender"]
-        rows.append(
-            {"model": options.model, **row, "logit_error": round(errors[name], 4), **notes.get(name, {})}
-        )
-        line = "{case:<8} {prompt:>5} {contender:<21} {tokens_s:>8.1f} tokens/s, logits off by {logit_error}"
-        print(line.format(**rows[-1]), flush=True)
+        rows.append({"model": options.model, **row, **notes.get(str(row["contender"]), {})})
+        print("{case:<8} {prompt:>5} {contender:<21} {tokens_s:>8.1f} tokens/s".format(**row))
     if options.output:
         write_rows(options.output, rows)
 

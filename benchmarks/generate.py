@@ -37,10 +37,9 @@ def build_contenders(
     return contenders
 
 
-def generation(model: torch.nn.Module, tokens: int, compile: bool = False) -> Callable[[], object]:
-    """Exactly `tokens` greedy tokens, from transformers' plain `generate` or from ours, compiled."""
-    ids = torch.arange(100, 100 + PROMPT_TOKENS, device=model.device)[None]
-    generate = partial(ql.generate, model, compile=True) if compile else model.generate
+def generation(generate: Callable[..., object], device: torch.device, tokens: int) -> Callable[[], object]:
+    """Exactly `tokens` greedy tokens."""
+    ids = torch.arange(100, 100 + PROMPT_TOKENS, device=device)[None]
     return partial(generate, ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, **models.GREEDY)
 
 
@@ -51,10 +50,15 @@ def row(case: str, contender: str, tokens: int, timing: Timing) -> Row:
 
 
 def measure_generate(contenders: dict[str, torch.nn.Module], tokens: int, rounds: int) -> Iterator[Row]:
-    """Eager `model.generate`, with its set-up and its prompt."""
-    calls = {name: [generation(model, tokens)] for name, model in contenders.items()}
-    for name, timing in time_interleaved(calls, torch.device("cpu"), rounds).items():
-        yield row("generate", name, tokens, timing)
+    """Eager, with the set-up and the prompt. Fused models also run through `ql.generate`."""
+    loops = {("model.generate", name): model.generate for name, model in contenders.items()}
+    for name, model in contenders.items():
+        if name.startswith("fused"):
+            loops["ql.generate", name] = partial(ql.generate, model, compile=False)
+    device = torch.device("cpu")
+    calls = {" ".join(key): [generation(loop, device, tokens)] for key, loop in loops.items()}
+    for (case, name), timing in zip(loops, time_interleaved(calls, device, rounds).values(), strict=True):
+        yield row(case, name, tokens, timing)
 
 
 @torch.no_grad()
@@ -79,15 +83,15 @@ def measure_compiled(
     rounds: int = 5,
     format: str = "int4",
 ) -> Iterator[Row]:
-    """Decoding with a static cache under Inductor, fused, with and without an adapter.
+    """Decoding under Inductor, fused, with and without an adapter.
 
     "compiled generate" is what the command runs: on a GPU, one CUDA graph a token inside transformers' loop.
-    "compiled step" is the same step replayed with no Python between tokens, as a server would.
+    "compiled step" is a step on a static cache with no Python between tokens, as a server would.
     """
     device = torch.device(device)
     for contender, model in build_contenders(name, ("fused", "fused+lora"), dtype, device, format).items():
         torch.compiler.reset()
-        generate = generation(model, tokens, compile=True)
+        generate = generation(partial(ql.generate, model, compile=True), device, tokens)
         generate()
         for case, call, count, graphs in (
             ("compiled generate", generate, tokens, False),

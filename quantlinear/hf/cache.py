@@ -25,11 +25,12 @@ class TrimmedCache(Cache):
     """Room for `capacity` tokens, of which the system commits only the pages that are written."""
 
     def __init__(self, config: PreTrainedConfig, capacity: int) -> None:
-        windows = [getattr(layer, "sliding_window", None) for layer in DynamicCache(config=config).layers]
+        layers = DynamicCache(config=config).layers
+        self.windows = tuple(getattr(layer, "sliding_window", None) for layer in layers)
         self.progress = _Progress()
         # With a slot to spare the filled part is never the whole tensor, for which dynamo would recompile.
         slots = max(capacity, _USUAL_CAPACITY) + 1
-        super().__init__(layers=[_Layer(self.progress, slots, window) for window in windows])
+        super().__init__(layers=[_Layer(self.progress, slots, window) for window in self.windows])
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any

@@ -1,11 +1,11 @@
 """When and how `generate` compiles its decoding step."""
 
 import copy
+import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from quantlinear.hf.guards import fingerprint, keep_uncovered
 # The time to compile and the time saved on a token both grow with the number of blocks, so the break-even is
 # a count of tokens. The CPU's is measured, with nothing in Inductor's cache. The GPU's is an estimate: 1.5 s
 # of compiling for each block, against 0.7 ms saved for each block and token.
-COMPILE_FROM_TOKENS = {"cpu": 8192, "cuda": 2048}
+COMPILE_FROM_TOKENS = {"cpu": 7000, "cuda": 2048}
 
 # At one token a call from Python costs more than the arithmetic around the linear layers, so these cut calls.
 _CPU_OPTIONS: dict[str, Any] = {
@@ -28,6 +28,7 @@ _CPU_OPTIONS: dict[str, Any] = {
     # Store the residual stream, where each norm would add up earlier blocks in a kernel of its own.
     "realize_reads_threshold": 1,
     "realize_acc_reads_threshold": 2,
+    "realize_opcount_threshold": 4,  # and the sines, where each head would compute them again
     "cpp.min_chunk_size": 8192,  # fewer elements are not worth waking a thread for
 }
 # Known to change with each token. Left to find that out, dynamo would compile twice.
@@ -84,9 +85,10 @@ def cache_keyword(model: Any) -> str:
 
 
 def _cpu_arguments(model: Any, tokens: int) -> dict[str, Any]:
-    backend = _backend_for(fingerprint(model))
+    cache = TrimmedCache(model.config, tokens)
+    backend = _backend_for(fingerprint(model), cache.windows)
     return {
-        cache_keyword(model): TrimmedCache(model.config, tokens),
+        cache_keyword(model): cache,
         "cache_implementation": None,
         "compile_config": _config(mode=None, backend=backend, options={"guard_filter_fn": keep_uncovered}),
     }
@@ -98,9 +100,9 @@ def _config(**settings: Any) -> CompileConfig:
     return config
 
 
-@cache
-def _backend_for(fingerprint: bytes) -> Callable[..., Any]:
-    """Dynamo reuses a graph only with the back end that built it, so each fingerprint gets its own."""
+@functools.cache
+def _backend_for(*key: Hashable) -> Callable[..., Any]:
+    """Dynamo reuses a graph only with the back end that built it, so this key guards the graph."""
     return lambda graph, inputs, **_: _inductor(graph, inputs)
 
 

@@ -16,12 +16,14 @@ from quantlinear.fusion.memo import Memos
 _SUBMODULE = r"[\w\[\]]+(\._modules\['[^']+'\])+"
 # A submodule, its type, an attribute, an item of that, or a part of its plan. Deeper guards stay.
 _FINGERPRINTED = re.compile(rf"type\({_SUBMODULE}\)|{_SUBMODULE}(\.\w+(\[[^]]+\])?|\._fusion_plan\b.*)?")
+# The layers of a `TrimmedCache` differ from its first in their windows, and as the model's blocks do.
+_LATER_CACHE_LAYER = re.compile(r"[\w\[\]']*(cache|past_key_values)('\])?\.layers\[[1-9]\d*\].*")
 _PLAIN = frozenset({type(None), bool, int, float, str})
 
 
 def keep_uncovered(guards: Sequence[Any]) -> list[bool]:
     """A `guard_filter_fn` for a graph of the whole model."""
-    return [not _FINGERPRINTED.fullmatch(guard.name) for guard in guards]
+    return [not (_FINGERPRINTED.fullmatch(g.name) or _LATER_CACHE_LAYER.fullmatch(g.name)) for g in guards]
 
 
 def fingerprint(model: nn.Module) -> bytes:
@@ -32,9 +34,9 @@ def fingerprint(model: nn.Module) -> bytes:
         if type(value) in _PLAIN:
             return value
         if isinstance(value, dict):
-            if not value or isinstance(value, Memos):
-                return ()
-            return [(key, outline(item)) for key, item in value.items()]
+            # Most of a module's attributes are empty tables of hooks.
+            filled = (pair for pair in value.items() if not isinstance(pair[1], dict) or pair[1])
+            return [(key, outline(item)) for key, item in filled if not isinstance(item, Memos)]
         if isinstance(value, list | tuple):
             return [outline(item) for item in value]
         if isinstance(value, set):

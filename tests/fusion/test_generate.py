@@ -149,6 +149,13 @@ def test_a_graph_follows_the_model_between_calls(graphs):
     check_changed()
 
 
+def test_a_graph_follows_the_window_of_a_later_block(graphs):
+    model = quantized("gemma3_text", sliding_window=8, layer_types=["full_attention", "sliding_attention"])
+    wide = check(model, IDS[:1])
+    model.config.sliding_window = 3
+    assert not torch.allclose(check(model, IDS[:1]), wide)
+
+
 def test_only_a_long_run_compiles_by_default(graphs, monkeypatch):
     monkeypatch.setitem(compiling.COMPILE_FROM_TOKENS, "cpu", 5)
     model = quantized(num_hidden_layers=1)
