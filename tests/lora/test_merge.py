@@ -128,6 +128,18 @@ def test_named_adapters_saved_alone_reload_as_they_were_active(target, tmp_path)
     assert list(loaded.peft_config) == ["code"] and torch.equal(logits(loaded), logits(model))
 
 
+def test_publishing_sends_named_adapters_with_their_list_and_no_base(tmp_path, monkeypatch):
+    quantized().save_pretrained(tmp_path / "base")
+    model = randomize(ql.prepare_for_training(ql.load(tmp_path / "base"), lora_config(), "chat"), "chat")
+    # transformers saves to a folder and uploads that.
+    monkeypatch.setattr(
+        peft.PeftModel, "push_to_hub", lambda self, name: self.save_pretrained(tmp_path / name)
+    )
+    model.push_to_hub("sent")
+    assert not (tmp_path / "sent/model.safetensors").exists()
+    assert torch.equal(logits(ql.load(tmp_path / "sent")), logits(model.eval()))
+
+
 def test_a_saved_adapter_names_the_base_that_it_is_on(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     quantized().save_pretrained("base")
