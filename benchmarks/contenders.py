@@ -223,6 +223,10 @@ PEERS: dict[str, Callable[[Tensor], Contender]] = {
 }
 
 
+def is_peer(name: str) -> bool:
+    return name.partition(":")[0] in PEERS
+
+
 def build(name: str, weight: Tensor) -> Contender:
     """A peer by its name, or quantlinear by a format's name."""
     return PEERS[name](weight) if name in PEERS else ours(name, weight)

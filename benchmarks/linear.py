@@ -20,6 +20,10 @@ LLAMA_8B = ("4096x4096", "4096x14336", "14336x4096")
 DEFAULT_CONTENDERS = ("int4-g128", "int2-g128", "nf4-g64", "torch-int4", "bitsandbytes-nf4", "dense")
 PEER_BOUND = 3e-2  # peers round more than we allow ourselves; this catches one that is called wrongly
 READ = "read-only"
+LINE = (
+    "{shape:>11} M={tokens:<4} {contender:<18} {dtype:<8} {median_us:>11.1f} us  {share_of_read:4.0%} "
+    "of {read_gb_s} GB/s {gflop_s:>7.1f} GFLOP/s  error {error}  {kernel}"
+)
 
 
 @torch.inference_mode()
@@ -41,31 +45,35 @@ def measure(
     in_features, out_features = map(int, shape.split("x"))
     torch.manual_seed(0)
     weight = torch.randn(out_features, in_features, device=device).mul_(0.02).to(dtype)
-    built, layers, checked = {}, {}, {}
+    built, layers, checked, dtypes = {}, {}, {}, {}
     for name in names:
+        plain_name, _, own_dtype = name.partition(":")
+        dtypes[name] = getattr(torch, own_dtype) if own_dtype else dtype
         with guard(f"{name} at {shape}"):
             try:
-                contender = built[name] = contenders.build(name, weight)
+                contender = contenders.build(plain_name, weight.to(dtypes[name]))
             except ImportError as error:
                 print(f"skipping {name}: {error}")
                 continue
-            layers[name] = [contender.new_copy() for _ in range(copies_for(contender.nbytes, cold_bytes))]
+            copies = [contender.new_copy() for _ in range(copies_for(contender.nbytes, cold_bytes))]
+            for layer in copies:  # some peers repack their weights in the first call
+                layer(weight[:1].to(dtypes[name]))
             # The last outputs are checked, where a slip in an index shows first.
-            checked[name] = contender.matrix()[-512:].double()
+            built[name], layers[name], checked[name] = contender, copies, contender.matrix()[-512:].double()
     read_bytes = min(min(contender.nbytes for contender in built.values()) * 2, cold_bytes)
     read_calls = ReadPass(device, cold_bytes).calls(read_bytes)
 
     for rows in tokens:
-        x = torch.randn(rows, in_features, device=device).to(dtype)
-        errors = {}
+        normal = torch.randn(rows, in_features, device=device)
+        errors, calls = {}, {}
         for name, matrix in checked.items():
+            x = normal.to(dtypes[name])
             expected = x[-8:].double() @ matrix.T
             with guard(f"{name} at {shape}, M={rows}"):
                 error = float((layers[name][0](x)[-8:, -512:] - expected).norm() / expected.norm())
-                if not error <= (PEER_BOUND if name in contenders.PEERS else BOUNDS[dtype]):
+                if not error <= (PEER_BOUND if contenders.is_peer(name) else BOUNDS[x.dtype]):
                     raise AssertionError(f"{name} is wrong at {shape}, M={rows}: relative error {error:.1e}")
-                errors[name] = error
-        calls = {name: [partial(layer, x) for layer in layers[name]] for name in errors}
+                errors[name], calls[name] = error, [partial(layer, x) for layer in layers[name]]
         # Long calls vary little, and need fewer rounds.
         timings = time_interleaved(
             {**calls, READ: read_calls}, device, rounds if rows < 128 else rounds // 4, graphs
@@ -76,9 +84,9 @@ def measure(
             yield {
                 "shape": shape,
                 "tokens": rows,
-                "dtype": str(dtype).removeprefix("torch."),
-                "contender": name,
-                "kernel": kernels.describe(layer.packed, dtype, rows)
+                "dtype": str(dtypes[name]).removeprefix("torch."),
+                "contender": name.partition(":")[0],
+                "kernel": kernels.describe(layer.packed, dtypes[name], rows)
                 if isinstance(layer, ql.QuantLinear)
                 else "",
                 **microseconds(timing, device),
@@ -97,7 +105,8 @@ def main() -> None:
         "--contenders",
         nargs="+",
         default=DEFAULT_CONTENDERS,
-        help=f"peers ({', '.join(contenders.PEERS)}) and formats. {contenders.parse_format.__doc__}",
+        help=f"peers ({', '.join(contenders.PEERS)}) and formats. {contenders.parse_format.__doc__} "
+        "A suffix such as :float32 gives one its own dtype.",
     )
     parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
@@ -112,17 +121,13 @@ def main() -> None:
     options = parser.parse_args()
     warnings.simplefilter("error", kernels.FallbackWarning)
 
-    rows = []
+    rows, path = [], {"cpu_path": options.cpu_path} if options.cpu_path else {}
     settings = getattr(torch, options.dtype), options.device, options.rounds, options.cold_mb << 20
     with ql.ops.use_backend(options.cpu_path) if options.cpu_path else nullcontext():
         for shape in options.shapes:
             for row in measure(shape, options.tokens, options.contenders, *settings):
-                rows.append(row)
-                print(
-                    "{shape:>11} M={tokens:<4} {contender:<18} {median_us:>11.1f} us  {share_of_read:4.0%} "
-                    "of {read_gb_s} GB/s {gflop_s:>7.1f} GFLOP/s  error {error}  {kernel}".format(**row),
-                    flush=True,
-                )
+                rows.append(row | path)
+                print(LINE.format(**row), flush=True)
             if options.output:
                 write_rows(options.output, rows, options.device)
 

@@ -1,4 +1,4 @@
-// Plain views of the op's arguments, free of torch. docs/format.md draws the packed layout.
+// Plain views of the op's arguments, free of torch. docs/architecture.md draws the packed layout.
 #pragma once
 
 #include <cstdint>
