@@ -1,6 +1,7 @@
 """Time whole models at batch 1, fused, adapted and beside peers: python benchmarks/generate.py --help"""
 
 import argparse
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
@@ -114,7 +115,14 @@ def _decoding_step(model: torch.nn.Module, slots: int) -> Callable[[], object]:
 
     for _ in range(3):  # no compiling may be left for the capture of a CUDA graph
         step()
-    return step
+    calls = itertools.count(1)
+
+    def step_within_cache() -> None:
+        if next(calls) % slots == 0:  # a CPU is timed over as many calls as fit its time
+            cache.reset()
+        step()
+
+    return step_within_cache
 
 
 def main() -> None:
