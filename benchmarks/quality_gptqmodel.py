@@ -24,6 +24,5 @@ start = time.perf_counter()
 model.quantize(rows, backend=gptqmodel.BACKEND.GPTQ_TORCH)
 seconds = time.perf_counter() - start
 model.save(str(folder))
-(folder / "run.json").write_text(
-    json.dumps({"seconds": seconds, "peer": f"gptqmodel={gptqmodel.__version__}"})
-)
+peer = f"gptqmodel={gptqmodel.__version__} torch={torch.__version__}"
+(folder / "run.json").write_text(json.dumps({"seconds": seconds, "peer": peer}))
