@@ -22,6 +22,7 @@ from quantlinear.formats.folder import Folder
 from quantlinear.formats.settings import SIDE_FILES
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
+_CONFIGS = ("config.json", "generation_config.json", "adapter_config.json", *SIDE_FILES)
 _ACTIVATION_KEYS = ("hidden_act", "hidden_activation", "activation_function")
 _KEYWORD_KEYS = ("model_type", "dtype", "torch_dtype", *_ACTIVATION_KEYS)
 _UNDECLARED_KEYS = ("rope_theta", "rope_scaling", "quantization_config")
@@ -56,7 +57,8 @@ def open_source(name_or_path: str | os.PathLike[str], **options: Any) -> Source:
     hub = {key: value for key, value in options.items() if key != "subfolder"}
 
     def download(patterns: list[str]) -> Path:
-        allowed = [prefix + pattern for pattern in patterns]
+        # The hub warns when nothing matches, so the configs, which are cached, are asked for each time.
+        allowed = [prefix + pattern for pattern in (*_CONFIGS, *patterns)]
         # A wildcard would also match the files of subfolders, which hold other variants of the model.
         deeper = [f"{prefix}*/*"] if any("*" in pattern for pattern in patterns) else None
         try:
@@ -67,7 +69,7 @@ def open_source(name_or_path: str | os.PathLike[str], **options: Any) -> Source:
                 f"{name!r} is no folder, and could not be had from the hub: {error}"
             ) from error
 
-    root = download(["config.json", "generation_config.json", "adapter_config.json", *SIDE_FILES])
+    root = download([])
     hub["revision"] = root.name  # the commit, so that all files are of one state
     return Source(name, Folder(root / prefix, download), None, {**options, "revision": root.name}, root.name)
 

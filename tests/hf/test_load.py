@@ -309,9 +309,11 @@ def test_a_hub_name_downloads_only_the_files_that_load(tmp_path, monkeypatch):
     def snapshot_download(name, allow_patterns, ignore_patterns, revision):
         revisions.append(revision)
         files = [file.relative_to(remote).as_posix() for file in remote.rglob("*.*")]
-        for file in filter_repo_objects(
-            files, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns
-        ):
+        found = list(
+            filter_repo_objects(files, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns)
+        )
+        assert found, "the hub would print a warning"
+        for file in found:
             shutil.copy(remote / file, snapshot / file)
         return str(snapshot)
 
