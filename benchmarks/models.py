@@ -72,8 +72,15 @@ def _random(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torc
 
 
 def sharing_weights(model: torch.nn.Module) -> torch.nn.Module:
-    """A copy of the modules on the same tensors, so that variants of a model differ in nothing else."""
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    """A copy of the modules on the same memory, so that variants of a model differ in nothing else.
+
+    Float Parameters are the copy's own, since PEFT freezes them, and that changes how torch multiplies.
+    """
+
+    def shared(tensor: torch.nn.Parameter) -> torch.nn.Parameter:
+        return torch.nn.Parameter(tensor.data, tensor.requires_grad) if tensor.is_floating_point() else tensor
+
+    return copy.deepcopy(model, {id(parameter): shared(parameter) for parameter in model.parameters()})
 
 
 def in_float32(model: torch.nn.Module) -> torch.nn.Module:

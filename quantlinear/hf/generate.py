@@ -1,10 +1,11 @@
 """`quantlinear.generate`: transformers' own loop, with less time spent around the linear layers."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from quantlinear.hf.attention import cpu_attention
 from quantlinear.hf.compiling import compiled_decoding, will_compile
@@ -36,10 +37,31 @@ def generate(
     decoding: AbstractContextManager[dict[str, Any]] = nullcontext({})
     if will_compile(model, options, compile):
         decoding = compiled_decoding(model, input_ids.shape[1] + max_new_tokens)
-    with cpu_attention(model), decoding as added, torch.inference_mode():
+    with cpu_attention(model), _unfrozen_head(model), decoding as added, torch.inference_mode():
         result = model.generate(input_ids=input_ids, attention_mask=attention_mask, **options | added)
     # Autograd refuses tensors that were made in inference mode, and these tokens may be trained on.
     if isinstance(result, Tensor):
         return result.clone()
     result.sequences = result.sequences.clone()
     return result
+
+
+@contextmanager
+def _unfrozen_head(model: Any) -> Iterator[None]:
+    """PEFT freezes the head, and torch copies a frozen weight to multiply a prompt's last position by it.
+
+    With a weight that requires a gradient it takes the plain product. None is computed in inference mode.
+    """
+    weight = getattr(model.get_output_embeddings(), "weight", None)
+    if type(weight) is not nn.Parameter or weight.requires_grad or not _can_require_gradient(weight):
+        yield
+        return
+    weight.requires_grad_(True)
+    try:
+        yield
+    finally:
+        weight.requires_grad_(False)
+
+
+def _can_require_gradient(weight: Tensor) -> bool:
+    return weight.is_floating_point() and not weight.is_inference()

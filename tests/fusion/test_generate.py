@@ -156,6 +156,15 @@ def test_a_graph_follows_the_window_of_a_later_block(graphs):
     assert not torch.allclose(check(model, IDS[:1]), wide)
 
 
+def test_a_frozen_head_is_not_copied_and_stays_frozen():
+    model = ql.fuse(adapted(quantized()))
+    with torch.profiler.profile() as profile:
+        ql.generate(model, IDS, max_new_tokens=1)
+    names = {event.name for event in profile.events()}
+    assert "aten::mm" in names and "aten::bmm" not in names
+    assert not model.get_output_embeddings().weight.requires_grad
+
+
 def test_only_a_long_run_compiles_by_default(graphs, monkeypatch):
     monkeypatch.setitem(compiling.COMPILE_FROM_TOKENS, "cpu", 5)
     model = quantized(num_hidden_layers=1)
