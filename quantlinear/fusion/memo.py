@@ -5,6 +5,7 @@ hundred trips to memory. A memo reads one version number for each dictionary ins
 It holds the Parameters themselves and never a copy, so their values cannot be stale either.
 """
 
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,9 @@ from quantlinear.fusion.routes import is_lora
 
 # Operands, format codes and LoRA scales.
 Arguments = tuple[list[Tensor | None], list[int], list[float]]
+
+# In Python 3.13.0, setting an object's attribute leaves the version of its dictionary as it was.
+_VERSIONS_FOLLOW_ATTRIBUTES = sys.version_info[:3] != (3, 13, 0)
 
 
 class Memo:
@@ -31,7 +35,8 @@ class Memo:
 
     def holds(self, children: dict[str, Any]) -> bool:
         return (
-            children is self.children  # DataParallel's replicas share their original's memos
+            _VERSIONS_FOLLOW_ATTRIBUTES
+            and children is self.children  # DataParallel's replicas share their original's memos
             and self.last_hook == RemovableHandle.next_id  # torch counts every hook that is registered
             and self.versions == list(map(dict_version, self.tables))
             and self.lists == self.copies
