@@ -118,7 +118,7 @@ def test_replay_leaves_errors_tracing_and_gradients_to_the_op(dispatched):
     seen = []
     with Recorder():
         ops.fused_linear(x, [ops.Projection(weight)])
-    assert seen == [torch.ops.quantlinear.linear_forward.default]
+    assert seen == [torch.ops.quantlinear.linear_single.default]
     assert torch.equal(
         torch.compile(lambda x: ops.linear(x, weight), fullgraph=True, backend="aot_eager")(x), y
     )
