@@ -23,7 +23,7 @@ struct Layout {
   int bits;         // for the row kernel
   int lane_codes;   // for the row kernel: consecutive codes in one lane
   int byte_fields;  // for the row kernel: codes in one byte, or 0 if x is not split into bytes
-  bool table;       // the sum of a span is limited
+  bool table;       // weights have 13 bits, as a table's levels do, so the sum of a span is limited
   bool span_sums;   // for offsets, which are applied as offset * sum(x), or for the error estimate
 
   bool operator==(const Layout& other) const {
@@ -57,13 +57,7 @@ Layout layout_of(const Decoder& decoder, Method method) {
           lane_codes,
           bytes ? lane_codes / 4 : 0,
           table,
-          method == Method::kRow16};
-}
-
-// Which of a lane's codes the row kernel finds in one byte of one field. 2-bit codes in lanes of eight are
-// spread from two bytes to four, which swaps the middle nibbles.
-constexpr int code_in_byte(int bits, int fields, int byte, int field) {
-  return (bits == 2 && fields == 2 ? byte % 2 * 2 + byte / 2 : byte) * fields + field;
+          method == Method::kRow16 || !table};
 }
 
 // Divides kStepBlock values by a power of two and rounds them to integers of so many bits. Returns that step:
@@ -110,12 +104,13 @@ class Prepared {
     spans_ = round_up(padded_ / layout.span, kLanes);
     const bool is_tile = layout.method == Method::kTile16 || layout.method == Method::kTileFloat;
     value_bytes_ = layout.method == Method::kRow16 || layout.method == Method::kTile16 ? 2 : 4;
-    sums_stride_ = layout.method == Method::kRow24 ? padded_ / layout.lane_codes : spans_;
+    lanes_ = layout.method == Method::kRow24 && !layout.table ? padded_ / layout.lane_codes : 0;
     const int64_t value_floats = tokens_ * padded_ * value_bytes_ / 4;
-    values_ = reinterpret_cast<char*>(storage_.reserve(value_floats + tokens_ * (spans_ + sums_stride_ + 1)));
+    values_ = reinterpret_cast<char*>(storage_.reserve(value_floats + tokens_ * (2 * spans_ + lanes_ + 1)));
     steps_ = storage_.data() + value_floats;
     sums_ = steps_ + tokens_ * spans_;
-    largest_steps_ = sums_ + tokens_ * sums_stride_;
+    lane_sums_ = sums_ + tokens_ * spans_;
+    largest_steps_ = lane_sums_ + tokens_ * lanes_;
     if (layout.method == Method::kTile16) terms_.reserve((padded_ / layout.span + 1) * tokens_);
     is_crosswise_ =
         kHasFusedDot && layout.method == Method::kTile16 && 2 * tokens_ >= kTileTokens && has_spare_adders;
@@ -143,8 +138,9 @@ class Prepared {
   }
   // For each span, the value of one unit of x.
   float* steps(int64_t token) const { return steps_ + token * spans_; }
-  // The sum of x over each span, or for kRow24 over each lane.
-  float* sums(int64_t token) const { return sums_ + token * sums_stride_; }
+  // The sum of x over each span, and for kRow24 over each lane.
+  float* sums(int64_t token) const { return sums_ + token * spans_; }
+  float* lane_sums(int64_t token) const { return lane_sums_ + token * lanes_; }
   // For kTile16, those of all tokens.
   SpanTerms* terms(int64_t span) const { return terms_.data() + span * tokens_; }
   float largest_step(int64_t token) const { return largest_steps_[token]; }
@@ -182,16 +178,16 @@ class Prepared {
     float* span_steps = steps(token);
     for (int64_t j = 0; j < used; ++j) span_steps[j] = block_steps[j >> shift];
     std::fill(span_steps + used, span_steps + spans_, 0.0f);
-    if (layout.span_sums || (layout.method == Method::kRow24 && !layout.table))
-      write_sums(row, token, scratch + padded_);
+    if (layout.span_sums) write_sums(row, token, layout.span, scratch + padded_, sums(token), spans_);
+    if (lanes_) write_sums(row, token, layout.lane_codes, scratch + padded_, lane_sums(token), lanes_);
 
     if (layout.method == Method::kTile16) {
       write_tile_pairs(row, token);
       write_terms(row, token, reinterpret_cast<uint32_t*>(scratch + padded_));
     } else if (layout.byte_fields == 4) {
-      write_byte_planes<2, 4>(row, token);
+      write_byte_planes<4>(row, token);
     } else if (layout.byte_fields == 2) {
-      layout.bits == 2 ? write_byte_planes<2, 2>(row, token) : write_byte_planes<4, 2>(row, token);
+      write_byte_planes<2>(row, token);
     } else {
       layout.lane_codes == 4 ? write_levels<4>(row, token) : write_levels<8>(row, token);
     }
@@ -247,16 +243,16 @@ class Prepared {
     }
   }
 
-  void write_sums(const float* row, int64_t token, float* octet_sums) const {
-    const int length = layout.method == Method::kRow24 ? layout.lane_codes : layout.span;
+  // Of runs of `length` inputs, with zeros after them up to `count`.
+  void write_sums(const float* row, int64_t token, int length, float* octet_sums, float* target,
+                  int64_t count) const {
     sum_runs(row, length, octet_sums, [](const F32(&v)[8]) QL_INLINE_LAMBDA {
       return ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7]));
     });
     const int shift = __builtin_ctz(layout.span / length);
     const float* span_steps = steps(token);
-    float* target = sums(token);
     for (int64_t j = 0; j < padded_ / length; ++j) target[j] = octet_sums[j] * span_steps[j >> shift];
-    std::fill(target + padded_ / length, target + sums_stride_, 0.0f);
+    std::fill(target + padded_ / length, target + count, 0.0f);
   }
 
   static QL_INLINE U32 to_bits(F32 whole_numbers) { return U32(__builtin_convertvector(whole_numbers, I32)); }
@@ -288,7 +284,7 @@ class Prepared {
   }
 
   // For each vector of codes, [plane][field] vectors of signed bytes, with x = sum of 256^plane * byte.
-  template <int kBits, int kFields>
+  template <int kFields>
   void write_byte_planes(const float* row, int64_t token) const {
     const int planes = value_bytes_ == 2 ? 2 : 3;
     char* target = values(token);
@@ -301,7 +297,7 @@ class Prepared {
         QL_UNROLL for (int field = 0; field < kFields; ++field) {
           U32 bytes{};
           QL_UNROLL for (int b = 0; b < 4; ++b) {
-            bytes |= (digits[code_in_byte(kBits, kFields, b, field)] >> 8 * plane & 0xFF) << 8 * b;
+            bytes |= (digits[b * kFields + field] >> 8 * plane & 0xFF) << 8 * b;
           }
           store(target, bytes);
           target += kVectorBytes;
@@ -314,8 +310,8 @@ class Prepared {
   Buffer<SpanTerms> terms_;
   bool is_crosswise_ = false;
   char* values_ = nullptr;
-  float *steps_ = nullptr, *sums_ = nullptr, *largest_steps_ = nullptr;
-  int64_t tokens_ = 0, padded_ = 0, spans_ = 0, sums_stride_ = 0, block_stride_ = 0, token_stride_ = 0;
+  float *steps_ = nullptr, *sums_ = nullptr, *lane_sums_ = nullptr, *largest_steps_ = nullptr;
+  int64_t tokens_ = 0, padded_ = 0, spans_ = 0, lanes_ = 0, block_stride_ = 0, token_stride_ = 0;
   int value_bytes_ = 0;
 };
 

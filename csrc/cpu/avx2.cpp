@@ -23,6 +23,7 @@ QL_INLINE U32 widen_bytes(const void* source) {
   return U32(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(source))));
 }
 QL_INLINE U32 widen_shorts(const void* source) { return U32(_mm256_cvtepu16_epi32(load<__m128i>(source))); }
+QL_INLINE U32 bytes_to_shorts(const void* source) { return U32(_mm256_cvtepu8_epi16(load<__m128i>(source))); }
 QL_INLINE F32 load_halves(const void* source) { return F32(_mm256_cvtph_ps(load<__m128i>(source))); }
 
 QL_INLINE void store_halves(void* target, F32 values) {

@@ -21,6 +21,7 @@ using Raw = __m512i;
 
 QL_INLINE U32 widen_bytes(const void* source) { return U32(_mm512_cvtepu8_epi32(load<__m128i>(source))); }
 QL_INLINE U32 widen_shorts(const void* source) { return U32(_mm512_cvtepu16_epi32(load<__m256i>(source))); }
+QL_INLINE U32 bytes_to_shorts(const void* source) { return U32(_mm512_cvtepu8_epi16(load<__m256i>(source))); }
 QL_INLINE U32 widen_triples(const char* source) {
   const Raw words =
       _mm512_inserti64x4(_mm512_castsi256_si512(load<__m256i>(source)), load<__m256i>(source + 24), 1);

@@ -6,6 +6,7 @@
 
 constexpr int kStripColumns = 128;     // stored positions in one task
 constexpr int kFewestPairTokens = 16;  // below this, rounding the weights costs more than it saves
+constexpr float kRoundingBias = 0.1f;  // of the weights, in their units, where few distinct values repeat
 
 class TransposedKernel {
  public:
@@ -53,7 +54,7 @@ class TransposedKernel {
         F32 largest{};
         for (int n = first; n < end; ++n) largest = larger_magnitude(largest, F32(strip.values[n][v]));
         const F32 unit = panel_.scale[j][v] = largest / kTablePairLimit,
-                  inverse = unit > 0 ? 1 / unit : F32{};
+                  inverse = unit > 0x1p-120f ? 1 / unit : F32{};
         units[j] += sum_lanes(unit * unit);
         const auto rounded = [&](int n) { return U32(round_to_int(F32(strip.values[n][v]) * inverse)); };
         for (int n = first; n < end; n += 8) {
@@ -100,7 +101,7 @@ class BackwardBlock {
     }
     for (int64_t i = spans; i < strips * spans; ++i) units[i % spans] += units[i];
     if (!rounds_) return;
-    const RoundedWeightError error(units.data(), spans);
+    const RoundedWeightError error(units.data(), spans, kRoundingBias);
     for (int64_t t = 0; t < grad_y.rows; ++t) {
       const double step = grad.largest_step(t);
       errors_[t] += grad.is_held(t) ? error.of(grad, t) * step * step : INFINITY;
@@ -117,8 +118,7 @@ class BackwardBlock {
         if (errors_[t] == 0) return;
         // In units of the error, which is then 1.
         const float energy = sum_of_squares(totals, grad_x_.columns, 1 / std::sqrt(errors_[t]));
-        if (!std::isfinite(errors_[t]) || !Energies{1, energy}.within_bound(grad_x_.dtype))
-          is_precise = false;
+        if (!std::isfinite(errors_[t]) || !is_within_bound(1, energy, grad_x_.dtype)) is_precise = false;
       });
     });
     return is_precise;

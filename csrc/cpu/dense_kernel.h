@@ -65,7 +65,7 @@ void load_dense_panel(const Matrix& matrix, int64_t row, int rows, int64_t k, in
     }
     for (int i = 0; i < depth; i += 4) {
       U32 words[4];
-      load_transposed<16>(ClampedRows{starts, int64_t(i * sizeof(float))}, words);
+      load_transposed<16>([&](int lane) QL_INLINE_LAMBDA { return starts[lane] + i * sizeof(float); }, words);
       QL_UNROLL for (int j = 0; j < 4; ++j) panel.values[i + j][v] = words[j];
     }
   }

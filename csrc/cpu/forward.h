@@ -13,9 +13,10 @@ Precision first_precision(DType dtype) {
 }
 
 // The tile kernel starts with the cost of decoding panels, and takes longer for each token on short spans.
+// The ratios are where the two were measured to cross.
 int64_t most_row_tokens(const Decoder& decoder) {
   if (!takes_byte_planes(decoder.weight) && decoder.weight.bits < 8) return kMostRowTokens * 2 / 3;
-  return decoder.span <= 16 ? kMostRowTokens * 8 / 5 : kMostRowTokens;
+  return decoder.weight.group_size <= 16 ? kMostRowTokens * 8 / 5 : kMostRowTokens;
 }
 
 Layout choose_layout(const Decoder& decoder, int64_t tokens, Precision precision) {
@@ -158,9 +159,10 @@ class ForwardBlock {
     }
     if (p.lora_b.data) lora_.add(index, row, rows, sums);
     if (is_folded(decoders_[index], x.layout)) {
-      const RoundedWeightError error(worker.by_tiles.squared_units(), x.spans());
+      const RoundedWeightError error(worker.by_tiles.squared_units(), x.spans(), 0);
       for (int64_t t = 0; t < x_.rows; ++t) {
-        energies[t] = {error.of(x, t), sum_of_squares(sums.of(t), rows, x.per_largest_step(t))};
+        const float result = sum_of_squares(sums.of(t), rows, x.per_largest_step(t));
+        energies[t] = {result, float(rows), result, error.of(x, t), 0};
       }
     } else if (x.layout.method != Method::kTileFloat) {
       worker.estimate.run(decoders_[index], x, row, rows, sums, energies);
@@ -177,9 +179,10 @@ class ForwardBlock {
     std::vector<int64_t> tokens;
     for (int64_t t = 0; t < x_.rows; ++t) {
       bool is_precise = !(folds_ && is_one_hot(x_, t));
-      for (const Inputs& inputs : inputs_) {
+      for (size_t i = 0; i < inputs_.size(); ++i) {
+        const Energies& totals = energies[inputs_[i].first_estimate * x_.rows + t];
         is_precise &=
-            inputs.x->is_held(t) && energies[inputs.first_estimate * x_.rows + t].within_bound(x_.dtype);
+            inputs_[i].x->is_held(t) && totals.within_bound(decoders_[i].weight.out_features, x_.dtype);
       }
       if (!is_precise) tokens.push_back(t);
     }
@@ -202,7 +205,7 @@ void run_block(const Matrix& x, const Call& call, Precision precision, const std
   {
     ForwardBlock block(x, call, precision);
     tokens = block.run(outputs, first_token);
-    if (!block.folds()) precision = std::max(precision, Precision::k16);
+    if (!block.folds()) precision = std::max(precision, Precision::k16);  // which is what has just run
   }
   if (tokens.empty()) return;
   std::vector<Buffer<char>> memory(outputs.size() + 1);

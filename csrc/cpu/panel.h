@@ -12,14 +12,6 @@ struct Panel {
   U32 cross[kPanelSpans][kPanelVectors];  // see tile_kernel.h
 };
 
-// Rows for `load_transposed`. Lanes past the last row repeat it.
-struct ClampedRows {
-  const char* const* starts;
-  int64_t offset;
-
-  QL_INLINE const char* operator()(int lane) const { return starts[lane] + offset; }
-};
-
 // Bytes that will be read soon. They may lie past the end of the weight.
 struct Upcoming {
   uintptr_t address = 0;

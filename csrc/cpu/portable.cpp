@@ -1,5 +1,5 @@
 // The kernels on the compiler's 128-bit vectors, for any little-endian machine. The primitives here define
-// what the other instruction sets must provide. Two of them use NEON or SSE2, where compilers miss the
+// what the other instruction sets must provide. Some use NEON or SSE2, where compilers miss the
 // instruction.
 #if defined(__aarch64__)
 #include <arm_neon.h>
@@ -30,6 +30,15 @@ QL_INLINE U32 widen_bytes(const void* source) {
 }
 
 QL_INLINE U32 widen_shorts(const void* source) { return __builtin_convertvector(load<Shorts>(source), U32); }
+
+QL_INLINE U32 bytes_to_shorts(const void* source) {
+#if defined(__SSE2__)
+  return U32(_mm_unpacklo_epi8(_mm_loadl_epi64(static_cast<const __m128i*>(source)), _mm_setzero_si128()));
+#else
+  typedef uint8_t Bytes __attribute__((vector_size(8)));
+  return U32(__builtin_convertvector(load<Bytes>(source), U16));
+#endif
+}
 
 // Three bytes to each lane, below one of any value. Up to eight bytes after the last may be read.
 QL_INLINE U32 widen_triples(const char* source) {
@@ -120,6 +129,19 @@ template <int kPlanes, int kFields>
 void dot_planes(const U32 (&fields)[kStreams][kFields], const char* x, F32 (&dots)[kStreams]) = delete;
 
 // Each lane of `words` holds eight 4-bit codes. pairs[i] takes the levels of codes i and i + 4.
+#if defined(__aarch64__)
+struct PairTable {
+  uint8x16x2_t bytes;
+
+  explicit PairTable(const int16_t* levels) : bytes(load<uint8x16x2_t>(levels)) {}
+
+  QL_INLINE void lookup(U32 words, U32 (&pairs)[4]) const {
+    QL_UNROLL for (int i = 0; i < 4; ++i) {
+      pairs[i] = U32(vqtbl2q_u8(bytes, uint8x16_t((U16(words) >> 4 * i & 15) * 0x0202 + 0x0100)));
+    }
+  }
+};
+#else
 struct PairTable {
   uint32_t both[256];  // by the code in each nibble
 
@@ -139,6 +161,7 @@ struct PairTable {
     }
   }
 };
+#endif
 
 // levels[i] takes the level of code i.
 struct FloatTable {

@@ -16,8 +16,8 @@ struct ByteCodec {
     if constexpr (kBytes == kVectorBytes) {
       words = in_register(load<U32>(codes));
     } else {
-      words = widen_shorts(codes);
-      words |= words << 12;
+      words = bytes_to_shorts(codes);
+      words |= words << 4;
     }
     QL_UNROLL for (int f = 0; f < kFields; ++f) {
       fields[f] = words >> f * kBits & ((1 << kBits) - 1) * 0x01010101;
@@ -40,7 +40,7 @@ struct LevelCodec {
 
   QL_INLINE void decode(const char* codes, Part (&parts)[kParts]) const {
     if constexpr (kBits == 2) {
-      levels.decode(Octet<2>::from_halves(swap_middle_bytes(widen_shorts(codes))), parts);
+      levels.decode(Octet<2>::from_halves(bytes_to_shorts(codes)), parts);
     } else if constexpr (kBits == 3) {
       levels.decode(Octet<3>::from_triple(widen_triples(codes)), parts);
     } else if constexpr (kBits == 4) {

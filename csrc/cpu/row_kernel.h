@@ -76,9 +76,10 @@ class RowKernel {
     const bool float_offsets = w.has_float_offsets();
     const int lanes_shift =
         kReach == Reach::kOneLane ? 0 : __builtin_ctz(task.decoder.span / Codec::kLaneCodes);
-    const float *steps = task.x.steps(token), *x_sums = task.x.sums(token);
+    const auto sums_of = [&](int t) { return kOffsetsByLane ? task.x.lane_sums(t) : task.x.sums(t); };
+    const float *steps = task.x.steps(token), *x_sums = sums_of(token);
     const char* inputs = task.x.values(token);
-    const int64_t steps_stride = task.x.spans(), sums_stride = task.x.sums(1) - task.x.sums(0);
+    const int64_t steps_stride = task.x.spans(), sums_stride = sums_of(1) - sums_of(0);
     const int64_t inputs_stride = task.x.values(1) - task.x.values(0);
     const I32 first_picks = lane_numbers() >> lanes_shift;
     const float unit = Codec::kIsNarrow && Codec::kIsTable ? task.decoder.integer_table.unit : 1;

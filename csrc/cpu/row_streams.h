@@ -7,6 +7,7 @@ constexpr int64_t kPrefetchBytes = 2048;
 
 // Asks for the start of each stream, where no earlier task has.
 QL_INLINE void prefetch_streams(const Weight& w, int64_t row, int rows) {
+  if (w.offsets == Offsets::kCoded) return;  // its streams start elsewhere, and arithmetic is its limit
   const int64_t turns = ceil_div(rows, kStreams), row_bytes = w.row_bytes();
   const int64_t turns_ahead = std::min(turns, ceil_div(kPrefetchBytes, row_bytes));
   for (int s = 0; s < kStreams; ++s) Statistics::prefetch_row(w, row + s * turns, 0, turns_ahead * w.groups);
@@ -81,9 +82,10 @@ class Streams {
     } else {
       const int64_t first = row_ + output(0);
       turn = finder_.find(w_, first, stream_rows_, row_ + rows_ - 1, bytes_read_);
-      // Rows are at least 12 bytes long, so what is read past the task's last one is then in the weight too.
+      // What is read past the task's last row then lies in the rows after it, which have 12 bytes or more.
+      constexpr int kRowsOverread = kVectorBytes / 8;
       const bool is_inside =
-          rows_ % kStreams == 0 && finder_.statistics.is_in_place(row_ + rows_ + kVectorBytes / 8);
+          rows_ % kStreams == 0 && finder_.statistics.is_in_place(row_ + rows_ + kRowsOverread);
       following_ = !is_inside  ? 0
                    : is_coded_ ? (w_.shared_rows - first % w_.shared_rows) / kStreams - 1
                                : turns_;

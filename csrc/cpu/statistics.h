@@ -14,7 +14,8 @@ struct SpanVector {
   F32 scale, shift;
 };
 
-// Some spans of one row, in memory that may be read in whole vectors. Surplus lanes hold finite values.
+// Some spans of one row, in memory that may be read in whole vectors. Surplus lanes hold zeros or the next
+// row's values, which are finite in a weight that has passed its check.
 struct RowStatistics {
   const char *scales, *zeros;  // with coded statistics, `zeros` holds four vectors of coefficients at a time
 };

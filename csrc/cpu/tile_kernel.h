@@ -44,7 +44,7 @@ void multiply_floats(const Tile& tile, int token) {
 // The last two terms, the cross terms, belong to the panel alone and to the token alone, and are found once.
 // In integers that wrap around, the result has the same bits. Where only two of four vector units multiply,
 // all four are busy when two tokens in three are taken this way.
-constexpr bool is_crosswise(int token_in_tile) { return token_in_tile % 3 != 2; }
+constexpr bool goes_crosswise(int token_in_tile) { return token_in_tile % 3 != 2; }
 
 // Writes minus the cross term of each span.
 void find_cross_terms(Panel& panel, int depth, int span) {
@@ -81,7 +81,7 @@ void multiply_pairs(const Tile& tile, int token) {
     U32 dots[kTokens][kPanelVectors];
     QL_UNROLL for (int t = 0; t < kTokens; ++t) {
       QL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        dots[t][v] = kCrosswise && is_crosswise(t) ? panel.cross[j][v] - terms[t].cross : U32{};
+        dots[t][v] = kCrosswise && goes_crosswise(t) ? panel.cross[j][v] - terms[t].cross : U32{};
       }
     }
     QL_UNROLL for (size_t line = 0; line < kTokens * sizeof *terms; line += kCacheLine) {
@@ -98,8 +98,8 @@ void multiply_pairs(const Tile& tile, int token) {
           const U32 x0 = input(t, 0), x1 = input(t, 1);
           QL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
             const U32 w0 = weights[0][v], w1 = weights[1][v];
-            dots[t][v] = is_crosswise(t) ? dot_pairs(dots[t][v], add_shorts(w0, x1), add_shorts(w1, x0))
-                                         : dot_pairs(dot_pairs(dots[t][v], w0, x0), w1, x1);
+            dots[t][v] = goes_crosswise(t) ? dot_pairs(dots[t][v], add_shorts(w0, x1), add_shorts(w1, x0))
+                                           : dot_pairs(dot_pairs(dots[t][v], w0, x0), w1, x1);
           }
         }
       } else {
@@ -114,8 +114,10 @@ void multiply_pairs(const Tile& tile, int token) {
     } while (weights < end);
 
     const auto add_to_sums = [&](auto with_offsets) QL_INLINE_LAMBDA {
-      const F32 scale[] = {panel.scale[j][0], panel.scale[j][1]},
-                shift[] = {panel.shift[j][0], panel.shift[j][1]};
+      F32 scale[kPanelVectors], shift[kPanelVectors];
+      QL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        scale[v] = panel.scale[j][v], shift[v] = with_offsets ? panel.shift[j][v] : F32{};
+      }
       float* target = sums.first;
       QL_UNROLL for (int t = 0; t < kTokens; ++t, target += sums.stride) {
         const F32 step = splat(terms[t].step), x_sum = splat(terms[t].sum);
@@ -194,7 +196,7 @@ class TileKernel {
       const int depth = std::min<int64_t>(kPanelDepth, w.width - k);
       for (int i = 0; i < panels; ++i) {
         decoders_[i].decode<kPairs>(k, depth, panel_);
-        if (is_folded(decoder, x.layout)) fold_scales(decoder, depth, panel_, &squared_units_[k / kMaxSpan]);
+        if (is_folded(decoder, x.layout)) fold_scales(decoder, k, depth, panel_, squared_units_.data());
         multiply_panel<kPairs>({panel_.values, x, k / kPanelDepth, depth, sums.from(i * kPanelRows), &panel_},
                                decoders_[i].look_ahead(k, depth, panels * kPanelRows));
       }

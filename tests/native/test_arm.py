@@ -29,7 +29,7 @@ def test_portable_kernels_on_aarch64(tmp_path):
         *(Recipe(bits, 8 * 2 ** (bits % 5), "symmetric") for bits in (2, 3, 4, 8)),
         Recipe(4, 8, "nf4"),
     ]
-    for recipe, dtype, rows in itertools.product(recipes, FLOAT_DTYPES, (1, 7)):
+    for recipe, dtype, rows in itertools.product(recipes, FLOAT_DTYPES, (1, 25)):
         weight, dense = random_weight(recipe, 259, 384)
         x = random_input(rows, 384, dtype=dtype)
         sizes = (

@@ -6,7 +6,16 @@ import torch
 from quantlinear import ops
 from quantlinear.kernels import cpu, describe
 from quantlinear.weight import from_codes
-from tests.oracle import DTYPES, RECIPES, Recipe, assert_matches, generator, random_input, random_weight
+from tests.oracle import (
+    BOUNDS,
+    DTYPES,
+    RECIPES,
+    Recipe,
+    assert_matches,
+    generator,
+    random_input,
+    random_weight,
+)
 
 
 @pytest.fixture(params=cpu.paths(), autouse=True)
@@ -70,8 +79,66 @@ def test_folding_repeated_weights_under_constant_inputs(bits, inputs, kind):
     middle = torch.full(scales.shape, 2 ** (bits - 1))
     offsets = {kind: middle if kind == "zero_points" else middle * scales * 1.001}
     weight = from_codes(codes, scales, bits=bits, group_size=32, **offsets)
-    x = torch.ones(32, inputs, dtype=torch.bfloat16)
+    x = torch.ones(48, inputs, dtype=torch.bfloat16)
     assert_matches(ops.linear(x, weight), x.double() @ weight.dequantize(torch.float64).T)
+
+
+def assert_each_token_matches(x, weight):
+    for y, expected in zip(
+        ops.linear(x, weight), x.double() @ weight.dequantize(torch.float64).T, strict=True
+    ):
+        assert_matches(y, expected)
+
+
+def test_folding_under_periodic_inputs():
+    """A rounding pattern with the same period would add up."""
+    codes = torch.randint(1, 16, (256, 8192), generator=generator(0))
+    weight = from_codes(codes, 1 + random_input(256, 256).abs(), bits=4, group_size=32)
+    x = torch.cos(
+        torch.arange(8192) * torch.pi / 2 ** (torch.arange(48)[:, None] % 12) + torch.arange(48)[:, None]
+    )
+    assert_each_token_matches(x.bfloat16(), weight)
+
+
+def test_folding_small_scales_that_repeat():
+    """Their rounding would err the same way for a whole group, and for every block."""
+    scales = torch.tensor([0.075, 0.001, 0.001, 0.001]).repeat(256, 8)
+    codes = torch.randint(16, (256, 1024), generator=generator(0))
+    weight = from_codes(codes, scales, bits=4, group_size=32, zero_points=torch.zeros(256, 32).long())
+    assert_each_token_matches(
+        (random_input(48, 1024).abs() * (torch.arange(1024) % 128 >= 32)).bfloat16(), weight
+    )
+
+
+def test_groups_with_a_large_mean_beside_an_outlier():
+    """The sum of x's rounding errors is shared by all outputs, and does not average out."""
+    weight, dense = random_weight(Recipe(4, 64), 256, 128, scale_spread=8)
+    x = random_input(4000, 128)
+    x[:, 3] = torch.linspace(10, 140, 4000)
+    expected = x.half().double() @ dense.T
+    errors = (ops.linear(x.half(), weight) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.max() <= BOUNDS[torch.float16]
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4])
+@pytest.mark.parametrize("share", [1, 0.1, 0.01])
+def test_constant_float32_inputs_on_codes_near_their_zero_point(bits, share):
+    """Products and offsets nearly cancel, and round alike in every lane."""
+    steps = torch.randint(-1, 2, (256, 4096), generator=generator(0))
+    codes = 2 ** (bits - 1) + steps * (torch.rand(256, 4096, generator=generator(1)) < share)
+    weight = from_codes(codes, 1 + random_input(256, 32).abs(), bits=bits, group_size=128)
+    assert_each_token_matches(torch.tensor([[0.9], [-0.3337]]).repeat(1, 4096), weight)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_few_large_rows_that_the_estimate_does_not_sample(dtype):
+    codes = torch.randint(16, (1024, 256), generator=generator(0))
+    codes[:, 3] = 8
+    scales = torch.full((1024, 2), 0.001)
+    scales[5::64] *= 1000
+    x = random_input(4, 256)
+    x[:, 3] = torch.tensor([100, 300, 1000, 3000])
+    assert_each_token_matches(x.to(dtype), from_codes(codes, scales, bits=4, group_size=128))
 
 
 @pytest.mark.parametrize("ratio", [30, 1000, 1e6])
@@ -80,7 +147,7 @@ def test_folding_large_inputs_that_make_up_for_small_scales(ratio):
     sizes = torch.where(torch.arange(16) % 2 == 0, 1, 1 / ratio)
     codes = torch.randint(4, (256, 256), generator=generator(0))
     weight = from_codes(codes, sizes * (2 + random_input(256, 16).abs()), bits=2, group_size=16)
-    x = (random_input(32, 256) / sizes.repeat_interleave(16)).bfloat16()
+    x = (random_input(48, 256) / sizes.repeat_interleave(16)).bfloat16()
     assert_matches(ops.linear(x, weight), x.double() @ weight.dequantize(torch.float64).T)
 
 
@@ -161,6 +228,22 @@ def test_results_do_not_depend_on_the_thread_count():
     finally:
         torch.set_num_threads(threads)
     assert all(map(torch.equal, *results))
+
+
+def test_the_tokens_that_run_again_do_not_depend_on_the_thread_count():
+    codes = torch.randint(16, (2048, 512), generator=generator(0))
+    codes[:, 3] = 8
+    weight = from_codes(codes, random_input(2048, 4).exp() / 100, bits=4, group_size=128)
+    x = random_input(200, 512)
+    x[:, 3] = torch.logspace(1, 2.7, 200)
+    threads, results = torch.get_num_threads(), []
+    try:
+        for count in (1, 8):
+            torch.set_num_threads(count)
+            results.append(ops.linear(x.half(), weight))
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(*results)
 
 
 @pytest.mark.parametrize("column", [128, -2, 2**31 - 1])

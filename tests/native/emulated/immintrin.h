@@ -44,6 +44,7 @@ inline __m256i low_shorts(simde__m512i values) {
 
 #undef _mm512_cvtepi32_epi16
 #undef _mm512_cvtepu16_epi32
+#undef _mm512_cvtepu8_epi16
 #undef _mm512_cvtepu8_epi32
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_epi32
@@ -54,6 +55,7 @@ inline __m256i low_shorts(simde__m512i values) {
 #define BY_HALVES(Result, Half, op, a) join<Result>(op(half<Half>(a, 0)), op(half<Half>(a, 1)))
 #define _mm512_cvtepi32_epi16 low_shorts
 #define _mm512_cvtepu16_epi32(a) BY_HALVES(simde__m512i, __m128i, _mm256_cvtepu16_epi32, a)
+#define _mm512_cvtepu8_epi16(a) BY_HALVES(simde__m512i, __m128i, _mm256_cvtepu8_epi16, a)
 #define _mm512_cvtepu8_epi32(a) \
   join<simde__m512i>(_mm256_cvtepu8_epi32(a), _mm256_cvtepu8_epi32(_mm_srli_si128(a, 8)))
 #define _mm512_cvtph_ps(a) BY_HALVES(simde__m512, __m128i, _mm256_cvtph_ps, a)
