@@ -20,7 +20,7 @@ def generate(
     compile: bool | None = None,
     **options: Any,
 ) -> Any:
-    """`model.generate` with quicker attention on a CPU and, if it pays, a compiled decoding step.
+    """`model.generate` without torch's slow ways on a CPU and with, if it pays, a compiled decoding step.
 
     Args:
         input_ids: token ids `[batch, length]`, padded on the left.
