@@ -158,9 +158,11 @@ def test_a_graph_follows_the_window_of_a_later_block(graphs):
 
 def test_a_frozen_head_is_not_copied_and_stays_frozen():
     model = ql.fuse(adapted(quantized()))
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(record_shapes=True) as profile:
         ql.generate(model, IDS, max_new_tokens=1)
-    names = {event.name for event in profile.events()}
+    # The head's products alone: transformers 5.17 has a bmm in its rotary embedding.
+    head = [model.config.hidden_size, model.config.vocab_size]
+    names = {event.name for event in profile.events() if head in (shape[-2:] for shape in event.input_shapes)}
     assert "aten::mm" in names and "aten::bmm" not in names
     assert not model.get_output_embeddings().weight.requires_grad
 
