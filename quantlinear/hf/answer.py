@@ -12,6 +12,7 @@ from transformers import PreTrainedModel, TextStreamer
 from quantlinear.hf.compiling import will_compile
 from quantlinear.hf.generate import generate
 from quantlinear.model.explain import explain
+from quantlinear.model.tokens import context_length
 
 
 @dataclass(frozen=True)
@@ -93,8 +94,7 @@ def stream_answer(
     if not model.can_generate():
         raise ValueError(f"{type(model).__name__} does not generate text")
     arguments = sampling.arguments() | {"num_beams": 1}  # beams cannot be streamed
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if context:
+    if context := context_length(model):
         if ids.shape[1] >= context:
             raise ValueError(f"the prompt has {ids.shape[1]} tokens, and the model's context is {context}")
         arguments["max_new_tokens"] = min(sampling.max_new_tokens, context - ids.shape[1])

@@ -37,7 +37,7 @@ def generate(
     decoding: AbstractContextManager[dict[str, Any]] = nullcontext({})
     if will_compile(model, options, compile):
         decoding = compiled_decoding(model, input_ids.shape[1] + max_new_tokens)
-    with cpu_attention(model), _unfrozen_head(model), decoding as added, torch.inference_mode():
+    with shortcuts(model), decoding as added, torch.inference_mode():
         result = model.generate(input_ids=input_ids, attention_mask=attention_mask, **options | added)
     # Autograd refuses tensors that were made in inference mode, and these tokens may be trained on.
     if isinstance(result, Tensor):
@@ -47,10 +47,17 @@ def generate(
 
 
 @contextmanager
+def shortcuts(model: Any) -> Iterator[None]:
+    """Avoid torch's slow ways while the model generates. This may be nested."""
+    with cpu_attention(model), _unfrozen_head(model):
+        yield
+
+
+@contextmanager
 def _unfrozen_head(model: Any) -> Iterator[None]:
     """PEFT freezes the head, and torch copies a frozen weight to multiply a prompt's last position by it.
 
-    With a weight that requires a gradient it takes the plain product. None is computed in inference mode.
+    With a weight that requires a gradient it takes the plain product. None is computed while generating.
     """
     weight = getattr(model.get_output_embeddings(), "weight", None)
     if type(weight) is not nn.Parameter or weight.requires_grad or not _can_require_gradient(weight):

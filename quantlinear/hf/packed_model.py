@@ -9,6 +9,7 @@ from torch import nn
 
 from quantlinear.formats.files import read_json
 from quantlinear.formats.settings import NATIVE
+from quantlinear.hf.generate import shortcuts
 from quantlinear.layer import packed_keys, set_trainable
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
@@ -26,7 +27,12 @@ def packed_methods(plain: Any) -> dict[str, Any]:
             refuse_to_overwrite(Path(save_directory))
         return plain.save_pretrained(self, save_directory, *args, **kwargs)
 
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with shortcuts(self):
+            return plain.generate(self, *args, **kwargs)
+
     return {
+        **({"generate": wraps(plain.generate)(generate)} if hasattr(plain, "generate") else {}),
         "save_pretrained": save_pretrained,
         "requires_grad_": set_trainable,
         "_ddp_params_and_buffers_to_ignore": property(_unsent_keys, _ignore_in_ddp),

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -20,6 +19,7 @@ from quantlinear.lora.data import collate, windows
 from quantlinear.lora.prepare import prepare_for_training
 from quantlinear.lora.saving import list_adapters, save_adapters
 from quantlinear.lora.settings import RUN_FILE, Settings
+from quantlinear.model.tokens import context_length
 
 
 def describe_run(settings: Settings, documents: Sequence[Tensor], **others: Any) -> dict[str, Any]:
@@ -66,8 +66,8 @@ def finetune(
     highest = max(int(ids.max()) for ids in documents)
     if highest >= model.get_input_embeddings().weight.shape[0]:  # type: ignore[index]
         raise ValueError(f"the tokenizer gives token {highest}, which the model does not have")
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
-    examples = list(windows(documents, int(min(settings.max_length, context))))
+    length = min(settings.max_length, context_length(model) or settings.max_length)
+    examples = list(windows(documents, length))
     set_seed(settings.seed)
     config = LoraConfig(
         r=settings.rank,

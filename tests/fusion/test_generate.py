@@ -1,6 +1,8 @@
-"""`ql.generate` gives what `model.generate` gives, eager and compiled."""
+"""`ql.generate` gives what transformers' own `generate` gives, eager and compiled."""
 
 import copy
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ from peft.helpers import rescale_adapter_scale
 from torch.nn import functional as F
 
 import quantlinear as ql
-from quantlinear.hf import attention, compiling
+from quantlinear.hf import attention, compiling, packed_model
 from quantlinear.hf.cache import TrimmedCache
 from tests.adapters import adapted, assert_close, lora_config, quantized, randomize
 from tests.models import IDS
@@ -33,7 +35,8 @@ def padding_of(ids):
 def check(model, ids, mask=None, tokens=6, compile=True, **options):
     mask, options = torch.ones_like(ids) if mask is None else mask, OPTIONS | options
     actual = ql.generate(model, ids, mask, max_new_tokens=tokens, compile=compile, **options)
-    expected = model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=tokens, **options)
+    with mock.patch.object(packed_model, "shortcuts", nullcontext):
+        expected = model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=tokens, **options)
     assert torch.equal(actual.sequences, expected.sequences) and not actual.sequences.is_inference()
     assert_close(torch.cat(actual.logits), torch.cat(expected.logits))
     return torch.cat(actual.logits)
@@ -154,6 +157,17 @@ def test_a_graph_follows_the_window_of_a_later_block(graphs):
     wide = check(model, IDS[:1])
     model.config.sliding_window = 3
     assert not torch.allclose(check(model, IDS[:1]), wide)
+
+
+def test_a_packed_model_takes_the_shortcuts_by_itself():
+    model, seen = adapted(quantized("llama")), set()
+    head = model.get_output_embeddings()
+    head.register_forward_hook(
+        lambda *_: seen.add((model.config._attn_implementation, head.weight.requires_grad))
+    )
+    model.generate(input_ids=IDS, max_new_tokens=2, **OPTIONS)
+    assert seen == {(attention.NAME, True)}
+    assert model.config._attn_implementation == "sdpa" and not head.weight.requires_grad
 
 
 def test_a_frozen_head_is_not_copied_and_stays_frozen():

@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -33,9 +35,11 @@ KINDS = {
 def write(folder, kind="gptq"):
     """A checkpoint with one packed layer beside the one that gets damaged, which keeps the loads short."""
     writer, settings = KINDS[kind]
-    write_model(folder, lambda name, n, k: writer(name, n, k) if "up_proj" in name else None, settings)
-    if kind == "quantlinear":
-        ql.load(folder).save_pretrained(folder)
+    with tempfile.TemporaryDirectory() as scratch:
+        foreign = Path(scratch) if kind == "quantlinear" else folder
+        write_model(foreign, lambda name, n, k: writer(name, n, k) if "up_proj" in name else None, settings)
+        if kind == "quantlinear":
+            ql.load(foreign).save_pretrained(folder)
     return folder / "model.safetensors"
 
 
