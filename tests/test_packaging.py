@@ -12,6 +12,9 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PROGRAM = """
+import sys
+# An editable install of the checkout would lend its extension to a wheel that has none.
+sys.meta_path = [finder for finder in sys.meta_path if "__editable__" not in finder.__module__]
 import torch, quantlinear as ql
 layer = ql.QuantLinear(64, 2)
 print(ql.__file__, layer(torch.ones(64)).tolist(), ql.kernels.describe(layer.packed, torch.float32))

@@ -52,6 +52,11 @@ def run(arguments: Namespace) -> None:
     described = describe_run(settings, documents, **identity, target=arguments.target, dtype=arguments.dtype)
     check_output(arguments.output, described, arguments.resume)
     model = quantlinear.load(name, config, **options.load_options(arguments))
+    if hasattr(model, "peft_config"):
+        raise ValueError(
+            f"{arguments.model} holds an adapter, and finetune starts a new one: pass its base, or merge it "
+            "first with `quantlinear export --format dense`. To finish a stopped run, repeat it with --resume"
+        )
     finetune(
         model if arguments.dtype else in_training_dtype(model),
         documents,

@@ -11,8 +11,6 @@ import torch
 
 import quantlinear
 from quantlinear.config import LAYER_SETTINGS, QuantConfig
-from quantlinear.formats.files import read_json
-from quantlinear.lora.settings import RUN_FILE
 from quantlinear.weight.format import BIT_WIDTHS, CODEBOOKS
 
 DTYPES = ("float16", "bfloat16", "float32")
@@ -123,15 +121,25 @@ def model_name(arguments: Namespace) -> str:
 
 
 def base_config(arguments: Namespace) -> QuantConfig | None:
-    """`quant_config` or, without one, what `finetune` trained the adapter on: it belongs to that base."""
-    config, record = quant_config(arguments), Path(arguments.lora or arguments.model) / RUN_FILE
-    if config or not record.is_file():
+    """`quant_config` or, without one, how the model was quantized when `--lora` was trained on it."""
+    config = quant_config(arguments)
+    if config or not arguments.lora:
         return config
-    run = read_json(record)
-    if not run.get("quantization") or (arguments.lora and run.get("model") != model_name(arguments)):
+    from quantlinear.hf.adapters import first_adapter_config, trained_quantization
+    from quantlinear.hf.source import open_source
+
+    source = open_source(arguments.lora)
+    adapter = first_adapter_config(source) or {}
+    if not (trained := trained_quantization(source)):
         return None
-    print(f"quantizing the model as {record} says it was in training", file=sys.stderr)
-    return QuantConfig(**run["quantization"])
+    base = adapter.get("base_model_name_or_path")
+    if base not in (arguments.model, model_name(arguments)):
+        print(
+            f"{arguments.lora} was trained on {base}, quantized; this model is used as it is", file=sys.stderr
+        )
+        return None
+    print(f"quantizing the model as it was when {arguments.lora} was trained", file=sys.stderr)
+    return trained
 
 
 def load_options(arguments: Namespace, float32_on_cpu: bool = False) -> dict[str, Any]:

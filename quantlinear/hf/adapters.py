@@ -18,12 +18,8 @@ _NAME_LISTS = ("adapters", "active")
 
 def base_source(source: Source, hub_options: Mapping[str, Any]) -> Source:
     """The source itself or, if it holds an adapter and no model, the model that the adapter names."""
-    if source.read("config.json") is not None or not (listed := _read_list(source)):
+    if source.read("config.json") is not None or (adapter := first_adapter_config(source)) is None:
         return source
-    first = _subfolder((listed["active"] or listed["adapters"])[0])
-    path = "/".join(filter(None, (first, ADAPTER_CONFIG)))
-    source.folder.download([escape(path)])
-    adapter = source.read(path) or {}
     name = adapter.get("base_model_name_or_path")
     if not name or not isinstance(name, str):
         raise ValueError(
@@ -32,6 +28,16 @@ def base_source(source: Source, hub_options: Mapping[str, Any]) -> Source:
         )
     options = {key: value for key, value in hub_options.items() if key not in ("revision", "subfolder")}
     return open_source(name, revision=adapter.get("revision"), **options)
+
+
+def first_adapter_config(source: Source) -> dict[str, Any] | None:
+    """That of the active adapter, or None if the source has no adapters."""
+    if not (listed := _read_list(source)):
+        return None
+    first = _subfolder((listed["active"] or listed["adapters"])[0])
+    path = "/".join(filter(None, (first, ADAPTER_CONFIG)))
+    source.folder.download([escape(path)])
+    return source.read(path) or {}
 
 
 def trained_quantization(source: Source) -> QuantConfig | None:

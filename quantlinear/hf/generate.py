@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from transformers import Cache
 
 from quantlinear.hf.attention import cpu_attention
 from quantlinear.hf.compiling import compiled_decoding, will_compile
@@ -31,18 +33,23 @@ def generate(
     if not isinstance(input_ids, Tensor) or input_ids.dim() != 2 or not input_ids.numel():
         found = list(input_ids.shape) if isinstance(input_ids, Tensor) else type(input_ids).__name__
         raise ValueError(f"input_ids must be a tensor of shape [batch, length], got {found}")
-    if max_new_tokens < 1:
+    if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
         raise ValueError(f"max_new_tokens must be 1 or more, got {max_new_tokens}")
     options["max_new_tokens"] = max_new_tokens
     decoding: AbstractContextManager[dict[str, Any]] = nullcontext({})
     if will_compile(model, options, compile):
         decoding = compiled_decoding(model, input_ids.shape[1] + max_new_tokens)
-    with shortcuts(model), decoding as added, torch.inference_mode():
+    # Tensors that are made in inference mode refuse autograd and changes, so none may reach the caller.
+    has_own_cache = "cache_implementation" in options or any(
+        isinstance(value, Cache) for value in options.values()
+    )
+    with shortcuts(model), decoding as added, torch.no_grad() if has_own_cache else torch.inference_mode():
         result = model.generate(input_ids=input_ids, attention_mask=attention_mask, **options | added)
-    # Autograd refuses tensors that were made in inference mode, and these tokens may be trained on.
     if isinstance(result, Tensor):
         return result.clone()
-    result.sequences = result.sequences.clone()
+    for name, value in list(result.items()):
+        if not isinstance(value, Cache):
+            result[name] = tree_map_only(Tensor, Tensor.clone, value)
     return result
 
 

@@ -40,6 +40,8 @@ def load(
     quantize = quantize or kwargs.pop("quantization_config", None)
     if not isinstance(quantize, QuantConfig | None):
         raise TypeError(f"quantize must be a quantlinear.QuantConfig, got {type(quantize).__name__}")
+    if option := next((key for key in ("bits", "load_in_4bit", "load_in_8bit") if key in kwargs), None):
+        raise TypeError(f"load takes no {option}: pass quantize=quantlinear.QuantConfig(bits=...) instead")
     if kwargs.get("variant"):
         raise ValueError("load takes no variant: pass the path of the weight file instead")
     on_ranks = join_ranks(kwargs)

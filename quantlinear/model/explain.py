@@ -21,6 +21,7 @@ class LayerReport(NamedTuple):
     fusion: str = ""
 
 
+_LORA_FACTORS = {"lora_A", "lora_B"}  # reported with the layer that they adapt
 _COLUMNS = {
     "layer": lambda layer: layer.name,
     "in x out": lambda layer: f"{layer.in_features} x {layer.out_features}",
@@ -47,7 +48,8 @@ def explain(model: nn.Module, rows: int = 1) -> Explanation:
     layers = [
         _report(name or type(module).__name__, module, rows)._replace(fusion=fused.get(module, ""))
         for name, module in model.named_modules()
-        if isinstance(module, QuantLinear) or is_dense_linear(module)
+        if (isinstance(module, QuantLinear) or is_dense_linear(module))
+        and _LORA_FACTORS.isdisjoint(name.split("."))
     ]
     weight_bytes = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     table = [list(_COLUMNS), *([cell(layer) for cell in _COLUMNS.values()] for layer in layers)]

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from peft.helpers import rescale_adapter_scale
 from torch.nn import functional as F
 
@@ -157,6 +158,15 @@ def test_a_graph_follows_the_window_of_a_later_block(graphs):
     wide = check(model, IDS[:1])
     model.config.sliding_window = 3
     assert not torch.allclose(check(model, IDS[:1]), wide)
+
+
+def test_results_and_a_cache_of_ones_own_can_be_changed_afterwards():
+    model = quantized()
+    cache = transformers.StaticCache(model.config, max_cache_len=IDS.shape[1] + 2)
+    ql.generate(model, IDS, max_new_tokens=2, **{compiling.cache_keyword(model): cache})
+    cache.reset()
+    result = ql.generate(model, IDS, max_new_tokens=2, **OPTIONS)
+    assert not any(tensor.is_inference() for tensor in (result.sequences, *result.logits))
 
 
 def test_a_packed_model_takes_the_shortcuts_by_itself():

@@ -66,6 +66,22 @@ def test_it_learns_and_writes_a_plain_adapter(finetune, tmp_path):
     assert dense(**batch).loss < 0.85 * quantized()(**batch).loss
 
 
+def test_an_adapter_and_its_checkpoints_run_on_the_base_that_they_were_trained_on(finetune, base, tmp_path):
+    finetune("--save-steps=4")
+    expected = logits(ql.load(tmp_path / "out"))
+    for name in ("out", "out/checkpoint-8"):
+        merged = tmp_path / f"merged-{len(name)}"
+        assert main(["export", str(base), str(merged), "--format=dense", f"--lora={tmp_path / name}"]) == 0
+        assert_close(logits(ql.load(merged)), expected)
+    command = [
+        "finetune",
+        str(tmp_path / "out"),
+        str(tmp_path / "data.jsonl"),
+        f"--output={tmp_path / 'more'}",
+    ]
+    assert main([*command, f"--tokenizer={base}"]) == 1
+
+
 # An epoch is three steps.
 @pytest.mark.parametrize(("save_steps", "killed_at"), [(2, 6), (3, 6), (5, 5)])
 def test_a_run_killed_while_saving_resumes_exactly(finetune, tmp_path, monkeypatch, save_steps, killed_at):

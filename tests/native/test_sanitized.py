@@ -68,6 +68,7 @@ def test_kernels_under_sanitizers(tmp_path):
         # ASan can only intercept C++ exceptions if their runtime is loaded as early as it is.
         "LD_PRELOAD": f"{runtime('libasan.so')} {runtime('libstdc++.so')}",
         "ASAN_OPTIONS": "detect_leaks=0",
+        "PYTEST_ADDOPTS": "",
     }
     selection = f"({' or '.join(paths)}) and not billion"
     command = [
