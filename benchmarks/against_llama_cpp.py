@@ -148,7 +148,6 @@ def main() -> None:
         engine = partial(gguf_peer.Engine, path, options.prompt + options.tokens + CHECKED_TOKENS)
         peers = {"llama.cpp": engine(flash_attention=False), "llama.cpp flash": engine(flash_attention=True)}
     ours = {
-        "model.generate": model.generate,
         "ql.generate": partial(ql.generate, model, compile=False),
         "ql.generate compiled": partial(ql.generate, model, compile=True),
     }
