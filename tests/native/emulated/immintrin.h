@@ -42,6 +42,15 @@ inline __m256i low_shorts(simde__m512i values) {
   return __m256i(__builtin_convertvector(Ints(values), Shorts));
 }
 
+// The instruction wraps around, where SIMDe's signed sum would overflow.
+inline simde__m512i wrapping_dot(simde__m512i sums, simde__m512i a, simde__m512i b) {
+  const auto part = [&](int i) {
+    return _mm256_add_epi32(half<__m256i>(sums, i),
+                            _mm256_madd_epi16(half<__m256i>(a, i), half<__m256i>(b, i)));
+  };
+  return join<simde__m512i>(part(0), part(1));
+}
+
 #undef _mm512_cvtepi32_epi16
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtepu8_epi16
@@ -49,6 +58,7 @@ inline __m256i low_shorts(simde__m512i values) {
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_epi32
 #undef _mm512_cvtps_ph
+#undef _mm512_dpwssd_epi32
 #undef _mm512_extractf32x8_ps
 #undef _mm512_reduce_add_ps
 #undef _mm512_reduce_max_epi32
@@ -62,6 +72,7 @@ inline __m256i low_shorts(simde__m512i values) {
 #define _mm512_cvtps_epi32(a) BY_HALVES(simde__m512i, __m256, _mm256_cvtps_epi32, a)
 #define _mm512_cvtps_ph(a, mode) \
   join<__m256i>(_mm256_cvtps_ph(half<__m256>(a, 0), mode), _mm256_cvtps_ph(half<__m256>(a, 1), mode))
+#define _mm512_dpwssd_epi32 wrapping_dot
 #define _mm512_extractf32x8_ps ::half<__m256>
 #define _mm512_reduce_add_ps sum_of_lanes
 #define _mm512_reduce_max_epi32 largest_of_lanes
